@@ -1,0 +1,3 @@
+//! The `capsan` command.
+
+fn main() {}
