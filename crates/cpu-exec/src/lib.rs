@@ -1,0 +1,18 @@
+//! Runs PTX on the CPU: the engine of capsan's CPU device.
+//!
+//! [`Program::parse`] reads PTX texts and lists their variables. The caller finds each variable a place in device
+//! memory, and [`Program::place`] gives a [`Module`], whose kernels [`Kernel::launch`] runs against a [`Device`].
+//!
+//! Invariant: this crate knows nothing of checks or of the driver API.
+
+mod device;
+mod fault;
+mod heap;
+mod launch;
+mod module;
+
+pub use device::{Device, Mapping};
+pub use fault::{Fault, FaultKind};
+pub use heap::Heap;
+pub use launch::{Counters, Launch};
+pub use module::{Kernel, KernelInfo, LoadError, Module, Parameter, Program, Variable};
