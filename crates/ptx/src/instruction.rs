@@ -9,7 +9,7 @@ pub struct Instruction<'a> {
     pub guard: Option<Guard>,
     /// The text before the first dot: `ld`.
     pub opcode: &'a str,
-    /// The rest of the mnemonic, each part with its dot: `.global.v4.f32`.
+    /// The rest of the mnemonic, each part with its dot: `.global.v4.f32`. Inline assembly may put spaces between parts.
     pub modifiers: &'a str,
     /// Destinations and sources, as written.
     pub operands: Vec<Operand<'a>>,
@@ -88,7 +88,7 @@ pub enum Base<'a> {
 impl<'a> Instruction<'a> {
     /// The modifiers in order, without their dots.
     pub fn modifiers(&self) -> impl DoubleEndedIterator<Item = &'a str> + Clone + use<'a> {
-        self.modifiers.split('.').filter(|part| !part.is_empty())
+        self.modifiers.split('.').map(str::trim_ascii_end).filter(|part| !part.is_empty())
     }
 
     /// Whether a modifier, given without its dot, is present.

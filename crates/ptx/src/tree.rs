@@ -229,7 +229,7 @@ pub enum Statement<'a> {
     Other(&'a str),
 }
 
-/// The signature of an indirect call.
+/// The signature of an indirect call. A `.reg` parameter or result is given [`Space::Generic`].
 #[derive(Clone, Debug, PartialEq)]
 pub struct Prototype<'a> {
     /// What the callee returns. Each is named `_`.

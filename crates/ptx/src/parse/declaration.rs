@@ -1,0 +1,223 @@
+//! Variables, parameters and initialisers.
+
+use super::constant::Constant;
+use super::{Result, Scanner};
+use crate::{Initial, Linkage, MAX_IMPLIED_ZEROS, MAX_NAMES, MAX_NESTING, Space, Type, Variable};
+
+/// How much of an item to read.
+pub(crate) enum Detail {
+    /// Names and extents only.
+    Skim,
+    /// Everything.
+    Full {
+        /// How many more zeros initialisers may leave implied.
+        zeros_left: u64,
+    },
+}
+
+impl Detail {
+    pub const FULL: Self = Self::Full { zeros_left: MAX_IMPLIED_ZEROS };
+}
+
+impl<'a> Scanner<'a> {
+    pub fn linkage(&mut self) -> Linkage {
+        let linkage = match self.peek_directive() {
+            "visible" => Linkage::Visible,
+            "extern" => Linkage::Extern,
+            "weak" => Linkage::Weak,
+            "common" => Linkage::Common,
+            _ => return Linkage::Internal,
+        };
+        self.directive();
+        linkage
+    }
+
+    /// The directives before a declared name, as a nameless variable. `.reg` gives [`Space::Generic`].
+    pub fn specifiers(&mut self, linkage: Linkage) -> Result<Variable<'a>> {
+        let (mut space, mut ty, mut align, mut attribute, mut pointer) = (None, None, None, None, None);
+        let mut vector_len = 1;
+        while self.peek() == b'.' {
+            let start = self.at;
+            match self.directive() {
+                "align" => align = Some(self.count()?),
+                "v2" => vector_len = 2,
+                "v4" => vector_len = 4,
+                "v8" => vector_len = 8,
+                "reg" => space = Some(Space::Generic),
+                "attribute" => attribute = Some(self.skim(b'(', b')')?.trim_ascii()),
+                "ptr" => {
+                    if Space::from_name(self.peek_directive()).is_some() {
+                        self.directive();
+                    }
+                    if self.eat_directive("align") {
+                        self.count()?;
+                    }
+                    pointer = Some(self.since(start));
+                }
+                word => match (Type::from_name(word), Space::from_name(word)) {
+                    (Some(named), _) => ty = Some(named),
+                    (_, Some(named)) => space = Some(named),
+                    _ => return Err(self.error_in(self.since(start), format!("unknown directive `.{word:.60}`"))),
+                },
+            }
+        }
+        let space = space.ok_or_else(|| self.expected("a declaration"))?;
+        let ty = ty.ok_or_else(|| self.expected("a type"))?;
+        let dimensions = Vec::new();
+        Ok(Variable {
+            linkage,
+            space,
+            name: "",
+            ty,
+            vector_len,
+            align,
+            dimensions,
+            attribute,
+            pointer,
+            initializer: None,
+        })
+    }
+
+    /// A list of parameters or results, if one comes next.
+    pub fn parameters(&mut self, detail: &Detail) -> Result<Vec<Variable<'a>>> {
+        let mut list = Vec::new();
+        if self.peek() == b'(' && matches!(detail, Detail::Skim) {
+            self.skim(b'(', b')')?;
+        } else if self.eat(b'(') {
+            while !self.eat(b')') {
+                if !list.is_empty() {
+                    self.expect(b',')?;
+                }
+                let specifiers = self.specifiers(Linkage::Internal)?;
+                list.push(self.declarator(specifiers)?);
+            }
+        }
+        Ok(list)
+    }
+
+    /// The names that share `specifiers`, up to the semicolon.
+    pub fn variables(&mut self, specifiers: &Variable<'a>, detail: &mut Detail) -> Result<Vec<Variable<'a>>> {
+        let mut list = Vec::with_capacity(1);
+        while list.len() < MAX_NAMES {
+            let mut variable = self.declarator(specifiers.clone())?;
+            if self.eat(b'=') {
+                match detail {
+                    Detail::Full { zeros_left } => self.initializer(&mut variable, zeros_left)?,
+                    Detail::Skim if self.peek() == b'{' => _ = self.skim(b'{', b'}')?,
+                    Detail::Skim => _ = self.initial()?,
+                }
+            }
+            list.push(variable);
+            if !self.eat(b',') {
+                return self.expect(b';').map(|()| list);
+            }
+        }
+        Err(self.error(format!("one declaration has more names than the limit of {MAX_NAMES}")))
+    }
+
+    fn declarator(&mut self, mut variable: Variable<'a>) -> Result<Variable<'a>> {
+        variable.name = self.name("a name")?;
+        while self.eat(b'[') {
+            if variable.dimensions.len() == MAX_NESTING {
+                return Err(self.too_deep());
+            }
+            let length = if self.peek() == b']' { 0 } else { self.integer()? };
+            variable.dimensions.push(length.try_into().map_err(|_| self.error("an array length is negative".into()))?);
+            self.expect(b']')?;
+        }
+        Ok(variable)
+    }
+
+    fn initializer(&mut self, variable: &mut Variable<'a>, zeros_left: &mut u64) -> Result<()> {
+        let zero = match variable.ty {
+            Type::F32 => Initial::F32(0),
+            Type::F64 => Initial::F64(0),
+            _ => Initial::Int(0),
+        };
+        let mut rows = Rows { values: Vec::new(), zero, zeros_left };
+        let count = self.row(&variable.shape(), &mut rows)?;
+        if let Some(unknown @ 0) = variable.dimensions.first_mut() {
+            *unknown = count;
+        }
+        variable.initializer = Some(rows.values);
+        Ok(())
+    }
+
+    /// Reads one level of braces, and gives how many entries it has.
+    fn row(&mut self, shape: &[u64], rows: &mut Rows<'a, '_>) -> Result<u64> {
+        let Some((&length, inner)) = shape.split_first() else {
+            rows.values.push(self.initial()?);
+            return Ok(1);
+        };
+        let stride = inner.iter().fold(1_u64, |stride, &length| stride.saturating_mul(length));
+        let (start, mut count) = (rows.values.len() as u64, 0_u64);
+        self.expect(b'{')?;
+        while !self.eat(b'}') {
+            if count > 0 {
+                self.expect(b',')?;
+            }
+            if count == length && length != 0 {
+                return Err(self.error("the initialiser is longer than its array".into()));
+            }
+            let implied = count.saturating_mul(stride).saturating_sub(rows.values.len() as u64 - start);
+            if implied > 0 {
+                let too_many =
+                    || self.error(format!("initialisers imply more zeros than the limit of {MAX_IMPLIED_ZEROS}"));
+                *rows.zeros_left = rows.zeros_left.checked_sub(implied).ok_or_else(too_many)?;
+                rows.values.resize(rows.values.len() + implied as usize, rows.zero);
+            }
+            self.row(inner, rows)?;
+            count += 1;
+        }
+        Ok(count)
+    }
+
+    fn initial(&mut self) -> Result<Initial<'a>> {
+        if self.at_name() && self.peek_name() != "WARP_SZ" {
+            let first = self.name("a name")?;
+            let generic = first == "generic" && self.eat(b'(');
+            let name = if generic { self.name("a variable")? } else { first };
+            if generic {
+                self.expect(b')')?;
+            }
+            return Ok(Initial::Address { name, offset: self.offset()?, generic, byte: None });
+        }
+        let value = self.constant()?;
+        if self.eat(b'(') {
+            return self.masked(value);
+        }
+        Ok(match value {
+            Constant::Single(bits) => Initial::F32(bits),
+            Constant::Double(value) => Initial::F64(value.to_bits()),
+            integer => Initial::Int(self.as_integer(integer)?),
+        })
+    }
+
+    /// The inside of `0xFF00(...)`.
+    fn masked(&mut self, mask: Constant) -> Result<Initial<'a>> {
+        let byte = (0..8_u8).find(|byte| mask.integer() == Some(0xff << (8 * byte)));
+        let byte = byte.ok_or_else(|| self.error("a mask must select one whole byte".into()))?;
+        let value = match self.nested(Self::initial)? {
+            Initial::Address { name, offset, generic, .. } => {
+                Initial::Address { name, offset, generic, byte: Some(byte) }
+            }
+            Initial::Int(value) => Initial::Int((value >> (8 * byte)) & 0xff),
+            _ => return Err(self.error("a mask applies only to an address or an integer".into())),
+        };
+        self.expect(b')').map(|()| value)
+    }
+}
+
+struct Rows<'a, 'budget> {
+    values: Vec<Initial<'a>>,
+    zero: Initial<'a>,
+    zeros_left: &'budget mut u64,
+}
+
+impl Variable<'_> {
+    /// The length at each level of an initialiser's braces.
+    pub(crate) fn shape(&self) -> Vec<u64> {
+        let lanes = (self.vector_len > 1).then_some(u64::from(self.vector_len));
+        self.dimensions.iter().copied().chain(lanes).collect()
+    }
+}
