@@ -1,0 +1,114 @@
+//! The memory that the runtime and checked kernels share.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::Capability;
+use crate::tag::{ZONE_COUNT, Zone};
+
+/// How many records the [`FaultRing`] holds.
+pub const RING_RECORDS: usize = 1024;
+/// How many entries [`Context::seen`] has.
+pub const SEEN_ENTRIES: usize = 4096;
+/// How many device call sites a [`FaultRecord`] keeps.
+pub const CALL_DEPTH: usize = 12;
+/// Each [`MallocEntry`] describes `1 << MALLOC_GRANULE_SHIFT` bytes. Each block is padded by as many.
+pub const MALLOC_GRANULE_SHIFT: u32 = 6;
+
+/// One per CUDA context, in device memory, zeroed at first. The host writes the fields up to `malloc_mask`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Context {
+    /// Indexed by the tag.
+    pub zones: [Zone; ZONE_COUNT],
+    /// The device address of the [`FaultRing`].
+    pub ring: u64,
+    /// The address of the range table, or 0.
+    ///
+    /// The table is an array of [`Capability`]. Entry 0 holds the number of further entries in `base`. They are sorted
+    /// and disjoint, and may be `DEAD`. Kernels may be searching it, so replace it whole, with one 8-byte write here.
+    pub ranges: u64,
+    /// Not 0 if the device can read pageable host memory, which makes addresses outside the owned zones legal.
+    pub host_memory_legal: u64,
+    /// The address of a zeroed array of [`MallocEntry`], or 0 while no kernel calls `malloc`.
+    pub malloc_map: u64,
+    /// One less than that array's length, a power of two whose granules span at least the driver's device heap.
+    pub malloc_mask: u64,
+    /// The list of blocks that kernels freed and that the driver has not been given back.
+    pub malloc_quarantine: u64,
+    /// How many threads are giving such blocks back.
+    pub malloc_draining: u64,
+    /// How many blocks were given back because the heap was full. Their reuse was not proved safe.
+    pub malloc_forced_reuse: u64,
+    /// How many records have been claimed in the ring.
+    pub ring_head: u64,
+    /// Keeps `seen` aligned.
+    pub reserved: u64,
+    /// Folds the threads of a launch that fault at one site into one record.
+    pub seen: [Seen; SEEN_ENTRIES],
+}
+
+/// One site that has faulted in one launch.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Seen {
+    /// A hash of the launch token, the site and its callers.
+    pub key: u64,
+    /// How many threads had their first fault there.
+    pub threads: u64,
+}
+
+/// In host-mapped memory, so that it outlives a trap or an illegal address.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct FaultRing {
+    /// How many records the host has consumed. The host writes it.
+    pub tail: u64,
+    /// Set to 1 by a kernel that found the ring full and dropped its record.
+    pub overflowed: u64,
+    /// Record `n` is at `n % RING_RECORDS`, and is complete when its `sequence` is `n + 1`.
+    pub records: [FaultRecord; RING_RECORDS],
+}
+
+/// A thread's first fault. The twin that wrote it can explain it.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct FaultRecord {
+    /// Written last, after a system fence.
+    pub sequence: u64,
+    /// The token that the runtime gave the launch.
+    pub token: u64,
+    /// What the access was checked against.
+    pub capability: Capability,
+    /// The address, or its distance from the object's start if `root` is not 0.
+    pub address: u64,
+    /// Bytes, for an access whose size is known only at run time.
+    pub size: u32,
+    /// An index into the twin's sites.
+    pub site: u32,
+    /// `%ctaid`.
+    pub block: [u32; 3],
+    /// `%tid`.
+    pub thread: [u16; 3],
+    /// The entry of [`Context::seen`] that counts the threads.
+    pub seen: u16,
+    /// The object number, for a fault that was kept in registers against one of the twin's own variables; else 0.
+    pub root: u32,
+    /// The key in that entry of [`Context::seen`]. If it has changed, the count is another site's.
+    pub key: u64,
+    /// Call sites plus one, innermost first, ending at 0.
+    pub calls: [u32; CALL_DEPTH],
+}
+
+const _: () = assert!(size_of::<FaultRecord>() == 128);
+
+/// What is known of one granule of the device heap. The entry for an address is at `address >> shift & mask`.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct MallocEntry {
+    /// The block that covers the granule, live or `DEAD`.
+    pub capability: Capability,
+    /// In a block's first granule: the launch that allocated it or, once it is dead, that freed it.
+    pub token: u64,
+    /// In a block's first granule: the site of that call, in that launch's twin.
+    pub site: u64,
+}
