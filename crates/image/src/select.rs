@@ -1,0 +1,176 @@
+//! Which code the driver would run, and the PTX that it was compiled from.
+
+use std::fmt;
+
+use crate::cubin::Cubin;
+use crate::error::{Error, MAX_UNPACKED_BYTES, Result};
+use crate::fatbin::{self, Entry, Payload};
+use crate::{Arch, Format, Image, Target, Variant, embedded};
+
+/// What an image offers on one device.
+#[derive(Clone, Debug)]
+pub enum Code {
+    /// The PTX of the code that would run.
+    Ptx(Source),
+    /// Why there is none.
+    Missing(Missing),
+}
+
+/// Why an image has no usable PTX.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Missing {
+    /// The device would run machine code, and there is no PTX at all.
+    MachineCodeOnly {
+        /// The code that would run.
+        runs: Target,
+    },
+    /// The device would run machine code, and the PTX beside it takes other `__CUDA_ARCH__` branches.
+    OtherPtx {
+        /// The code that would run.
+        runs: Target,
+        /// The PTX that there is.
+        ptx: Vec<Target>,
+    },
+    /// The driver would refuse the image, as it has no code for the device.
+    NoCodeForDevice {
+        /// The code that there is.
+        targets: Vec<Target>,
+    },
+}
+
+/// PTX that is still as the image stored it. It does not borrow the image.
+#[derive(Clone, Debug)]
+pub struct Source {
+    pieces: Vec<Piece>,
+}
+
+#[derive(Clone, Debug)]
+enum Piece {
+    Text(Payload<'static>),
+    Cubin(Vec<u8>),
+}
+
+impl Image<'_> {
+    /// Finds the PTX of the code that `device` would run, without unpacking it.
+    pub fn select(&self, device: Arch) -> Result<Code> {
+        // An object with no PTX leaves its functions undefined, which only matters to kernels that call them.
+        let mut pieces = Vec::new();
+        for object in &self.objects {
+            pieces.extend(from_fatbin(object, device)?.unwrap_or_default());
+        }
+        let found = match self.format() {
+            _ if !pieces.is_empty() => Ok(pieces),
+            Format::Fatbin => from_fatbin(self.bytes, device)?,
+            Format::Cubin => from_cubin(self.bytes, device)?,
+            Format::Ptx => Ok(vec![Piece::Text(Payload::plain(self.bytes).to_owned())]),
+        };
+        Ok(found.map_or_else(Code::Missing, |pieces| Code::Ptx(Source { pieces })))
+    }
+}
+
+impl Source {
+    /// Unpacks the PTX. Separate compilation gives a text for each object, and they are to be linked.
+    pub fn texts(&self) -> Result<Vec<String>> {
+        let (mut texts, mut total) = (Vec::new(), 0_usize);
+        for piece in &self.pieces {
+            match piece {
+                Piece::Cubin(bytes) => texts.append(&mut embedded::texts(&Cubin::parse(bytes)?)?),
+                Piece::Text(payload) => {
+                    let mut bytes = payload.unpack()?.into_owned();
+                    total = total.saturating_add(bytes.len());
+                    if total > MAX_UNPACKED_BYTES {
+                        return Err(Error::TooLarge(total as u64));
+                    }
+                    let length =
+                        std::ffi::CStr::from_bytes_until_nul(&bytes).map_or(bytes.len(), |text| text.count_bytes());
+                    bytes.truncate(length);
+                    // A path or a comment may be in any encoding.
+                    let lossy =
+                        |error: std::string::FromUtf8Error| String::from_utf8_lossy(error.as_bytes()).into_owned();
+                    texts.push(String::from_utf8(bytes).unwrap_or_else(lossy));
+                }
+            }
+        }
+        Ok(texts)
+    }
+
+    /// The stored bytes. They determine the texts, so a cache can be keyed on them without unpacking.
+    pub fn stored(&self) -> impl Iterator<Item = &[u8]> {
+        self.pieces.iter().map(|piece| match piece {
+            Piece::Text(payload) => payload.stored(),
+            Piece::Cubin(bytes) => bytes,
+        })
+    }
+}
+
+impl fmt::Display for Missing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let list = |targets: &[Target]| targets.iter().map(Target::to_string).collect::<Vec<_>>().join(", ");
+        match self {
+            Self::MachineCodeOnly { runs } => write!(f, "it has machine code for {runs} and no PTX"),
+            Self::OtherPtx { runs, ptx } => {
+                write!(f, "its machine code for {runs} was not compiled from its PTX, which is for {}", list(ptx))
+            }
+            Self::NoCodeForDevice { targets } if targets.is_empty() => {
+                f.write_str("it has neither machine code nor PTX")
+            }
+            Self::NoCodeForDevice { targets } => {
+                write!(f, "it has no code for this device, only for {}", list(targets))
+            }
+        }
+    }
+}
+
+/// The driver takes machine code before PTX, and of those the newest and most specific.
+pub(crate) fn best<'e, 'a>(entries: &'e [Entry<'a>], device: Arch) -> Option<&'e Entry<'a>> {
+    let runnable = entries.iter().filter(|entry| entry.target.runs_on(device));
+    runnable.rev().max_by_key(|entry| (!entry.target.is_ptx, entry.target))
+}
+
+type Found = std::result::Result<Vec<Piece>, Missing>;
+
+fn from_fatbin(bytes: &[u8], device: Arch) -> Result<Found> {
+    let entries = fatbin::entries(bytes)?;
+    let targets = entries.iter().map(|entry| entry.target);
+    let Some(chosen) = best(&entries, device) else {
+        return Ok(Err(Missing::NoCodeForDevice { targets: targets.collect() }));
+    };
+    let texts = |target| {
+        entries
+            .iter()
+            .filter(|entry| entry.target == target)
+            .map(|entry| Piece::Text(entry.payload.to_owned()))
+            .collect()
+    };
+    let runs = chosen.target;
+    if runs.is_ptx {
+        return Ok(Ok(texts(runs)));
+    }
+    let code = chosen.payload.unpack()?;
+    let cubin = Cubin::parse(&code)?;
+    let from = cubin.virtual_arch().unwrap_or(runs.arch);
+    let ptx: Vec<_> = targets.filter(|target| target.is_ptx).collect();
+    // `a` code of a later architecture can only have come from PTX that is not `a`.
+    let suffix_fits = |variant| match runs.variant {
+        Variant::Specific if from != runs.arch => variant != Variant::Specific,
+        _ => variant == runs.variant,
+    };
+    Ok(match ptx.iter().filter(|target| target.arch == from && suffix_fits(target.variant)).max() {
+        Some(&target) => Ok(texts(target)),
+        None if embedded::is_present(&cubin)? => Ok(vec![Piece::Cubin(code.into_owned())]),
+        None if ptx.is_empty() => Err(Missing::MachineCodeOnly { runs }),
+        None => Err(Missing::OtherPtx { runs, ptx }),
+    })
+}
+
+fn from_cubin(bytes: &[u8], device: Arch) -> Result<Found> {
+    let cubin = Cubin::parse(bytes)?;
+    let runs = cubin.target();
+    Ok(if !runs.runs_on(device) {
+        Err(Missing::NoCodeForDevice { targets: vec![runs] })
+    } else if embedded::is_present(&cubin)? {
+        Ok(vec![Piece::Cubin(bytes.to_vec())])
+    } else {
+        Err(Missing::MachineCodeOnly { runs })
+    })
+}
