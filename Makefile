@@ -1,0 +1,48 @@
+# Needs Rust, a C++ compiler and Python. All else is installed under target/.
+
+PYTHON ?= python3
+VENV := target/venv
+CUDA := target/cuda
+
+ifeq ($(shell command -v nvcc),)
+TOOLKIT := $(CUDA)/installed
+endif
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH):$(CURDIR)/$(CUDA)/nvidia/cu13/bin
+
+.PHONY: demo test lint bench release
+
+# Shows a bug being caught, and then its fix running clean.
+demo: release $(TOOLKIT)
+	target/release/capsan examples/blur.cu; test $$? -eq 1
+	@echo; diff examples/blur.cu examples/blur-fixed.cu; echo
+	target/release/capsan examples/blur-fixed.cu
+
+# The tests and the command share the dev profile, so that each crate is compiled as few times as it can be.
+test: lint $(TOOLKIT)
+	cargo test --workspace
+	$(VENV)/bin/pytest -n auto --dist worksteal $(PYTEST_FLAGS)
+
+lint: $(VENV)/installed
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets -- -D warnings
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+
+bench: release $(TOOLKIT)
+	$(PYTHON) -m bench $(BENCH_FLAGS)
+
+release:
+	cargo build --release
+
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: tests/requirements.txt | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	touch $@
+
+$(CUDA)/installed: scripts/cuda-requirements.txt | $(VENV)/bin/pip
+	rm -rf $(CUDA)
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check --target $(CUDA) --requirement $<
+	touch $@
