@@ -8,7 +8,7 @@ import cupy
 
 # The directive makes device line numbers refer to this file.
 SOURCE = (
-    f'#line {inspect.currentframe().f_lineno + 1} "{os.path.basename(__file__)}"'
+    f'#line {inspect.currentframe().f_lineno + 2} "{os.path.basename(__file__)}"'
     + r"""
 extern "C" __global__ void first_gap(const int* starts, const int* columns, int* gaps) {
     const int begin = starts[threadIdx.x];

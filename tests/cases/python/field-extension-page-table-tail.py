@@ -10,7 +10,7 @@ from torch.utils.cpp_extension import load_inline
 
 # The directive makes device line numbers refer to this file.
 SOURCE = (
-    f'#line {inspect.currentframe().f_lineno + 1} "{os.path.basename(__file__)}"'
+    f'#line {inspect.currentframe().f_lineno + 2} "{os.path.basename(__file__)}"'
     + r"""
 constexpr int kPage = 16;
 constexpr int kTile = 64;
