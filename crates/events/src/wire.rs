@@ -1,0 +1,69 @@
+//! The messages on the socket and the layout of the shared memory.
+//!
+//! A message is its length in four bytes and then its `postcard` form. Both ends are always of one build. The shared
+//! memory is a sparse `memfd`, sent with the first byte: counters first, and then one fault ring for each context.
+
+use capsan_capability::device::FaultRing;
+use serde::{Deserialize, Serialize};
+
+use crate::{Event, HeapFacts, KernelRuns};
+
+pub(crate) const COUNTERS: usize = 1 << 20;
+pub(crate) const RINGS: usize = 256;
+/// A multiple of every page size, so that each ring can be registered with the driver by itself.
+pub(crate) const RING_STRIDE: usize = size_of::<FaultRing>().next_multiple_of(1 << 16);
+pub(crate) const SHARED_BYTES: usize = ring_offset(RINGS);
+
+pub(crate) const fn ring_offset(ring: usize) -> usize {
+    COUNTERS * size_of::<u64>() + ring * RING_STRIDE
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Message<'a> {
+    Event(Event),
+    /// The next counter counts these launches.
+    Counter(KernelRuns),
+    /// This ring is in use.
+    Ring(usize),
+    /// The tables of a twin, whose kernels are numbered from `first_kernel`. They are decoded only if the process dies
+    /// with a fault record unread.
+    Twin {
+        first_kernel: u32,
+        tables: &'a [u8],
+    },
+    Heap(HeapFacts),
+}
+
+/// What a launch is given to put in its fault records: the number of its twin's kernel, and its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Token(pub u64);
+
+impl Token {
+    const KERNEL_SHIFT: u32 = 41;
+    const IN_GRAPH: u64 = 1 << 40;
+
+    /// The token of the process's launch number `launch`.
+    pub const fn of_launch(kernel: u32, launch: u64) -> Self {
+        Self((kernel as u64) << Self::KERNEL_SHIFT | (launch % Self::IN_GRAPH))
+    }
+
+    /// The token of the process's graph node number `node`.
+    pub const fn of_node(kernel: u32, node: u64) -> Self {
+        Self(Self::of_launch(kernel, node).0 | Self::IN_GRAPH)
+    }
+
+    /// The number of the twin's kernel.
+    pub const fn kernel(self) -> u32 {
+        (self.0 >> Self::KERNEL_SHIFT) as u32
+    }
+
+    /// The number of the launch or of the node.
+    pub const fn number(self) -> u64 {
+        self.0 % Self::IN_GRAPH
+    }
+
+    /// Whether it names a node.
+    pub const fn in_graph(self) -> bool {
+        self.0 & Self::IN_GRAPH != 0
+    }
+}
