@@ -1,0 +1,205 @@
+//! What was checked, how finely, and what was not.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// How much of a run was checked.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Coverage {
+    /// All kernel launches.
+    pub launches: u64,
+    /// Launches that ran with no checks.
+    pub unchecked_launches: u64,
+    /// Checked launches that ran their original code, because an identical launch had already passed.
+    #[serde(default)]
+    pub proved_launches: u64,
+    /// The same by kernel, in order of first launch.
+    #[serde(default)]
+    pub kernels: Vec<KernelCoverage>,
+    /// Ways in which the guarantees were weaker than usual.
+    #[serde(default)]
+    pub caveats: Vec<Caveat>,
+}
+
+/// How much of one kernel was checked.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct KernelCoverage {
+    /// Its short name.
+    pub kernel: String,
+    /// Its mangled name.
+    pub symbol: String,
+    /// All of its launches.
+    pub launches: u64,
+    /// Those that ran with no checks.
+    pub unchecked_launches: u64,
+    /// Those that an earlier launch proved.
+    pub proved_launches: u64,
+    /// Why launches went unchecked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gap: Option<Gap>,
+    /// Its access instructions, by what bounds them.
+    pub bounds: Bounds,
+    /// Instructions that touch memory with no check, and how many there are of each.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub unchecked_instructions: BTreeMap<String, u64>,
+    /// Functions that it calls whose code capsan cannot see.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unchecked_calls: Vec<String>,
+}
+
+/// Access instructions, counted by the granularity of their capability.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Bounds {
+    /// Bounded by a range that the program narrowed from an object.
+    pub sub_object: u64,
+    /// Bounded by the object that the pointer came from.
+    pub object: u64,
+    /// Bounded by a whole pool, whose blocks capsan could not see.
+    pub pool: u64,
+    /// Bounded by whichever object holds the address, since the pointer's origin is unknown.
+    pub address: u64,
+}
+
+/// Why a kernel ran unchecked.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Gap {
+    /// The reason.
+    pub kind: GapKind,
+    /// Particulars, such as a parser's message.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub detail: String,
+}
+
+/// The reasons for which a kernel runs unchecked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum GapKind {
+    /// Its module holds only machine code.
+    NoPtx,
+    /// Its module holds PTX, but not that from which the running machine code was compiled.
+    OtherPtx,
+    /// The user's filter left it out.
+    Filtered,
+    /// Its module or PTX is damaged.
+    Malformed,
+    /// capsan could not rewrite it, or the driver refused the result.
+    NotRewritten,
+    /// Anything else.
+    #[serde(other)]
+    Other,
+}
+
+/// A way in which a run's guarantees were weaker than usual.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Caveat {
+    /// Which way.
+    pub kind: CaveatKind,
+    /// How often it applied.
+    #[serde(default)]
+    pub count: u64,
+    /// Particulars, such as the name of a pool.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub detail: String,
+}
+
+/// The ways in which guarantees weaken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum CaveatKind {
+    /// Allocations were tracked in a table, with a plain quarantine.
+    TableHeap,
+    /// Addresses were reused after a sweep found no pointer to them.
+    SweptReuse,
+    /// Addresses were reused with no proof that nothing named them.
+    ForcedReuse,
+    /// A framework's pool could not be hooked, so its blocks share one bound.
+    PoolBounds,
+    /// Distinct arguments of a kernel lay in one allocation, which suggests a pool that capsan cannot see into.
+    SharedAllocation,
+    /// Anything else.
+    #[serde(other)]
+    Other,
+}
+
+/// What safety cost one process, as its heap measured it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HeapCost {
+    /// The time over which it was measured.
+    pub seconds: f64,
+    /// Allocations made.
+    pub allocations: u64,
+    /// The most bytes that the program had allocated at once.
+    pub peak_live_bytes: u64,
+    /// The most bytes held in headers and tables.
+    pub metadata_bytes: u64,
+    /// The most bytes lost to rounding and spacing.
+    pub padding_bytes: u64,
+    /// Bytes freed, in all.
+    pub freed_bytes: u64,
+    /// The most bytes in quarantine.
+    pub peak_quarantine_bytes: u64,
+    /// Bytes in quarantine, averaged over time.
+    pub mean_quarantine_bytes: u64,
+    /// Sweeps made.
+    pub sweeps: u64,
+    /// The time for which they stopped the program, in all.
+    pub sweep_seconds: f64,
+    /// The longest of them.
+    pub longest_sweep_seconds: f64,
+    /// The mean time of an allocation.
+    pub mean_allocation_seconds: f64,
+    /// The longest time of an allocation.
+    pub longest_allocation_seconds: f64,
+}
+
+impl Coverage {
+    /// Launches that were checked, directly or by proof.
+    pub fn checked_launches(&self) -> u64 {
+        self.launches.saturating_sub(self.unchecked_launches)
+    }
+
+    /// The access instructions of every kernel that was checked.
+    pub fn bounds(&self) -> Bounds {
+        self.kernels.iter().fold(Bounds::default(), |sum, kernel| Bounds {
+            sub_object: sum.sub_object.saturating_add(kernel.bounds.sub_object),
+            object: sum.object.saturating_add(kernel.bounds.object),
+            pool: sum.pool.saturating_add(kernel.bounds.pool),
+            address: sum.address.saturating_add(kernel.bounds.address),
+        })
+    }
+}
+
+impl KernelCoverage {
+    /// Adds launches of the same kernel from another module or process.
+    pub(crate) fn absorb(&mut self, other: KernelCoverage) {
+        self.launches = self.launches.saturating_add(other.launches);
+        self.unchecked_launches = self.unchecked_launches.saturating_add(other.unchecked_launches);
+        self.proved_launches = self.proved_launches.saturating_add(other.proved_launches);
+        self.gap = self.gap.take().or(other.gap);
+        // Both describe the same instructions, so they are not summed. The weaker account is the honest one.
+        let weakness = |bounds: Bounds| (bounds.address, bounds.pool, bounds.total());
+        if weakness(other.bounds) > weakness(self.bounds) {
+            self.bounds = other.bounds;
+        }
+        self.unchecked_instructions.extend(other.unchecked_instructions);
+        if other.unchecked_calls.len() > self.unchecked_calls.len() {
+            self.unchecked_calls = other.unchecked_calls;
+        }
+    }
+}
+
+impl Bounds {
+    /// Each granularity's name and count, finest first.
+    pub fn parts(&self) -> [(&'static str, u64); 4] {
+        [("sub-object", self.sub_object), ("object", self.object), ("pool", self.pool), ("address only", self.address)]
+    }
+
+    /// All access instructions.
+    pub fn total(&self) -> u64 {
+        self.parts().iter().fold(0, |sum, (_, count)| sum.saturating_add(*count))
+    }
+}

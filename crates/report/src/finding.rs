@@ -1,0 +1,471 @@
+//! One memory bug, with the history of the object that it concerns.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::names;
+
+/// A memory bug at one site. Repeats at that site are folded into `count` and `threads`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Finding {
+    /// The class of bug.
+    pub kind: Kind,
+    /// The faulting access or call, innermost first. For a leak, the allocation.
+    #[serde(default)]
+    pub frames: Vec<Frame>,
+    /// The headline, for readers of the JSON. Renderers word their own.
+    #[serde(default)]
+    pub message: String,
+    /// Launches, calls or leaked objects in which it happened.
+    #[serde(default = "one")]
+    pub count: u64,
+    /// Faulting threads, over all of those launches.
+    #[serde(default)]
+    pub threads: u64,
+    /// Bytes leaked from this site.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub leaked_bytes: Option<u64>,
+    /// The test that the access or call did not pass.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failed: Option<Check>,
+    /// The first bad access.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub access: Option<Access>,
+    /// The pointer given to a call that makes no access, such as a free.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pointer: Option<Address>,
+    /// The host call at fault.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub call: Option<String>,
+    /// The launch at fault.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub launch: Option<Launch>,
+    /// The first faulting thread.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub thread: Option<Thread>,
+    /// The object that the pointer was derived from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub object: Option<Object>,
+    /// Objects next to it, and any that the access landed in.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub neighbours: Vec<Object>,
+    /// Text from the driver, such as the name of a hardware error.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub detail: Option<String>,
+    /// The process in which it first happened.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub process: Option<u32>,
+    /// The ranks of a parallel job in which it happened.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub ranks: BTreeSet<u32>,
+    /// The pytest test during which it first happened.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub test: Option<String>,
+}
+
+/// The classes of bug.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Kind {
+    /// The access left the object that its pointer came from.
+    OutOfBounds,
+    /// The object had been freed.
+    UseAfterFree,
+    /// The object's stack frame or scope had ended.
+    UseAfterScope,
+    /// The object was freed twice.
+    DoubleFree,
+    /// The pointer does not start an allocation of the kind that the call frees.
+    InvalidFree,
+    /// The pointer lacks the permission that was needed.
+    Permission,
+    /// The address is not a multiple of the access's alignment.
+    Misaligned,
+    /// The pointer came from no object.
+    WildPointer,
+    /// The object was never freed.
+    Leak,
+    /// The device itself stopped a launch.
+    HardwareFault,
+}
+
+/// The separate tests that an access or call must pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Check {
+    /// The range lies inside the capability.
+    Bounds,
+    /// Gate 1: the address keeps the tag and slot of its root.
+    Tag,
+    /// Gate 2: the range lies inside the exact size stored in the slot.
+    ExactBound,
+    /// The capability permits the operation.
+    Permission,
+    /// The capability's generation is alive.
+    Lifetime,
+    /// The free is ordered after every launch that uses the object.
+    StreamOrder,
+    /// The address is aligned.
+    Alignment,
+    /// The pointer has a capability at all.
+    Provenance,
+    /// The canary bytes round an object are intact.
+    Canary,
+    /// The header of a slot is intact.
+    Header,
+    /// A derived capability is no wider than its parent.
+    Derivation,
+    /// The call that frees matches the call that allocated.
+    Allocator,
+}
+
+/// A place in the program.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Frame {
+    /// The function's short name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub function: Option<String>,
+    /// The source file.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub file: Option<String>,
+    /// The source line, from 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub line: Option<u32>,
+    /// The source column in bytes, from 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub column: Option<u32>,
+    /// The line in the module's PTX.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ptx_line: Option<u32>,
+    /// The executable or shared library of a host frame.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub module: Option<String>,
+    /// The address within that module.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offset: Option<Address>,
+    /// Whether the source belongs to a toolkit or installed package rather than to the user.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub library: bool,
+    /// The text round `line`, so that a saved report renders on a machine without the source.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<Excerpt>,
+}
+
+/// Consecutive lines of a source file.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Excerpt {
+    /// The number of `lines[0]`.
+    pub first_line: u32,
+    /// The lines, without their endings.
+    pub lines: Vec<String>,
+}
+
+/// An access to memory.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Access {
+    /// What it does.
+    pub operation: Operation,
+    /// Its length in bytes.
+    pub size: u64,
+    /// Its first byte.
+    pub address: Address,
+    /// The alignment that it needs, where that was the trouble.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub alignment: Option<u64>,
+}
+
+/// What an access does, and so the permission that it needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Operation {
+    /// A load, or the source of a copy.
+    Read,
+    /// A store, a fill, or the destination of a copy.
+    Write,
+    /// An atomic or a reduction.
+    Atomic,
+}
+
+/// One launch of a kernel.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Launch {
+    /// The kernel's short name.
+    pub kernel: String,
+    /// Its mangled name.
+    pub symbol: String,
+    /// Its place among the launches of its process, from 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub number: Option<u64>,
+    /// Blocks in the grid.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grid: Option<[u32; 3]>,
+    /// Threads in a block.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub block: Option<[u32; 3]>,
+    /// Whether it ran as a node of a graph.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub in_graph: bool,
+    /// Where the host launched it, innermost first, Python frames included.
+    pub frames: Vec<Frame>,
+}
+
+/// A thread's place in its launch.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Thread {
+    /// `blockIdx`.
+    pub block: [u32; 3],
+    /// `threadIdx`.
+    pub thread: [u32; 3],
+}
+
+/// A range of memory that has its own capability.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Object {
+    /// Where it lives.
+    pub storage: Storage,
+    /// The variable's name, or the name that a pool gave it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    /// Its first byte.
+    pub base: Address,
+    /// Its exact size in bytes.
+    pub size: u64,
+    /// What the pointer permits, if that is less than everything.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub permissions: Option<Vec<Operation>>,
+    /// Its generation.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub generation: Option<u64>,
+    /// When its life began.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allocated: Option<Moment>,
+    /// When its life ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub freed: Option<Moment>,
+}
+
+/// The kinds of memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Storage {
+    /// From `cudaMalloc` and its relatives.
+    Device,
+    /// From `cudaMallocManaged`.
+    Managed,
+    /// Pinned or registered host memory.
+    Pinned,
+    /// Mapped by the program, or opened from another process.
+    Mapped,
+    /// A block of a pool.
+    Pool,
+    /// A range narrowed from a larger object.
+    SubObject,
+    /// From `malloc` or `new` in a kernel.
+    DeviceHeap,
+    /// A `__device__` variable.
+    Global,
+    /// A `__constant__` variable.
+    Constant,
+    /// A `__shared__` variable.
+    Shared,
+    /// The dynamic shared memory of a launch.
+    DynamicShared,
+    /// A variable on a thread's stack.
+    Stack,
+    /// A kernel parameter.
+    Parameter,
+    /// Anything else.
+    #[default]
+    #[serde(other)]
+    Other,
+}
+
+/// An event in an object's life.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Moment {
+    /// The call that caused it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub call: Option<String>,
+    /// How many launches the process had made by then.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub after_launches: Option<u64>,
+    /// Where it happened, innermost first.
+    pub frames: Vec<Frame>,
+}
+
+/// An address. It is stored as a hexadecimal string, since many JSON readers round numbers above 2^53.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Address(pub u64);
+
+/// What makes two findings the same one. It holds nothing that varies between processes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Site {
+    kind: Kind,
+    operation: Option<Operation>,
+    kernel: Option<String>,
+    places: Vec<String>,
+}
+
+impl Finding {
+    /// A finding that happened once, with no details yet.
+    pub fn new(kind: Kind, frames: Vec<Frame>) -> Self {
+        Self {
+            kind,
+            frames,
+            message: String::new(),
+            count: 1,
+            threads: 0,
+            leaked_bytes: None,
+            failed: None,
+            access: None,
+            pointer: None,
+            call: None,
+            launch: None,
+            thread: None,
+            object: None,
+            neighbours: Vec::new(),
+            detail: None,
+            process: None,
+            ranks: BTreeSet::new(),
+            test: None,
+        }
+    }
+
+    /// The key by which repeats fold.
+    pub fn site(&self) -> Site {
+        // A fault inside a library's kernel says little by its own line: each caller's mistake is a different bug.
+        let own_line = self.frames.iter().any(|frame| !frame.library);
+        let caller = self.launch.as_ref().filter(|_| !own_line).and_then(|launch| Frame::shown(&launch.frames));
+        Site {
+            kind: self.kind,
+            operation: self.access.as_ref().map(|access| access.operation),
+            kernel: self.launch.as_ref().map(|launch| names::without_templates(&launch.kernel)),
+            places: self.frames.iter().chain(caller).map(Frame::place).collect(),
+        }
+    }
+
+    /// The frame to point at: the user's own code if any stack reaches it.
+    pub fn shown_frame(&self) -> Option<&Frame> {
+        Frame::shown(&self.frames).or_else(|| Frame::shown(&self.launch.as_ref()?.frames))
+    }
+
+    /// The address accessed or freed.
+    pub fn address(&self) -> Option<Address> {
+        self.access.as_ref().map(|access| access.address).or(self.pointer)
+    }
+
+    /// Every stack that it holds, for passes that fill in source text.
+    pub fn stacks_mut(&mut self) -> impl Iterator<Item = &mut Vec<Frame>> {
+        let life = self.object.iter_mut().flat_map(|object| object.allocated.iter_mut().chain(&mut object.freed));
+        std::iter::once(&mut self.frames)
+            .chain(self.launch.as_mut().map(|launch| &mut launch.frames))
+            .chain(life.map(|moment| &mut moment.frames))
+    }
+}
+
+impl Kind {
+    /// Every kind.
+    pub const ALL: [Kind; 10] = [
+        Kind::OutOfBounds,
+        Kind::UseAfterFree,
+        Kind::UseAfterScope,
+        Kind::DoubleFree,
+        Kind::InvalidFree,
+        Kind::Permission,
+        Kind::Misaligned,
+        Kind::WildPointer,
+        Kind::Leak,
+        Kind::HardwareFault,
+    ];
+
+    /// Its name in reports and suppression files.
+    pub fn name(self) -> &'static str {
+        match self {
+            Kind::OutOfBounds => "out-of-bounds",
+            Kind::UseAfterFree => "use-after-free",
+            Kind::UseAfterScope => "use-after-scope",
+            Kind::DoubleFree => "double-free",
+            Kind::InvalidFree => "invalid-free",
+            Kind::Permission => "permission",
+            Kind::Misaligned => "misaligned",
+            Kind::WildPointer => "wild-pointer",
+            Kind::Leak => "leak",
+            Kind::HardwareFault => "hardware-fault",
+        }
+    }
+}
+
+impl Frame {
+    /// The index of the frame that best stands for a stack: the innermost in the user's source.
+    pub fn shown_index(stack: &[Frame]) -> Option<usize> {
+        let first = |wanted: fn(&Frame) -> bool| stack.iter().position(wanted);
+        first(|frame| frame.line.is_some() && !frame.library)
+            .or_else(|| first(|frame| frame.line.is_some()))
+            .or_else(|| first(|_| true))
+    }
+
+    /// The frame at [`Frame::shown_index`].
+    pub fn shown(stack: &[Frame]) -> Option<&Frame> {
+        Self::shown_index(stack).map(|index| &stack[index])
+    }
+
+    /// The text of this frame's own line.
+    pub fn source_line(&self) -> Option<&str> {
+        let source = self.source.as_ref()?;
+        source.lines.get(self.line?.checked_sub(source.first_line)? as usize).map(String::as_str)
+    }
+
+    /// `file:line:column`, or else the PTX line, or else `module+offset`.
+    pub fn place(&self) -> String {
+        match self {
+            Frame { file: Some(file), line: Some(line), column: Some(column), .. } => format!("{file}:{line}:{column}"),
+            Frame { file: Some(file), line: Some(line), .. } => format!("{file}:{line}"),
+            Frame { ptx_line: Some(line), .. } => format!("PTX line {line}"),
+            Frame { module: Some(module), offset: Some(offset), .. } => format!("{module}+{offset}"),
+            _ => self.file.clone().or_else(|| self.module.clone()).unwrap_or_else(|| "an unknown place".to_owned()),
+        }
+    }
+}
+
+impl Object {
+    /// How far `address` is from the base. Addresses wrap, so a far underflow still comes out negative.
+    pub fn offset_of(&self, address: Address) -> i128 {
+        i128::from(address.0.wrapping_sub(self.base.0).cast_signed())
+    }
+
+    /// Whether `address` is one of its bytes.
+    pub fn holds(&self, address: Address) -> bool {
+        address.0.wrapping_sub(self.base.0) < self.size
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#x}", self.0)
+    }
+}
+
+impl Serialize for Address {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Address {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = String::deserialize(deserializer)?;
+        let value = text.strip_prefix("0x").and_then(|digits| u64::from_str_radix(digits, 16).ok());
+        value.map(Address).ok_or_else(|| serde::de::Error::custom("expected an address such as \"0x7f00\""))
+    }
+}
+
+pub(crate) fn one() -> u64 {
+    1
+}

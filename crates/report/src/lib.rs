@@ -1,0 +1,27 @@
+//! Findings and coverage as data, and the ways to show them.
+//!
+//! [`Report`] is also the JSON format, schema 1. Users keep those files, so a field is never renamed, removed or
+//! given another meaning, and each new field has a default. All English lives in [`wording`], which every renderer
+//! shares.
+//!
+//! Invariant: this crate opens no files, reads no environment and knows nothing of CUDA's API.
+
+mod coverage;
+mod finding;
+pub mod model;
+pub mod names;
+mod pattern;
+pub mod render;
+mod report;
+pub mod suppress;
+pub mod wording;
+
+pub use coverage::{Bounds, Caveat, CaveatKind, Coverage, Gap, GapKind, HeapCost, KernelCoverage};
+pub use finding::{
+    Access, Address, Check, Excerpt, Finding, Frame, Kind, Launch, Moment, Object, Operation, Site, Storage, Thread,
+};
+pub use pattern::Pattern;
+pub use report::{
+    Builder, Ending, Failure, FailureKind, LARGEST_REPORT, ReadError, Report, Run, SCHEMA, SuppressionUse, Warning,
+    WarningKind,
+};

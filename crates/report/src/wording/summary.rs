@@ -1,0 +1,195 @@
+//! The account that ends every run: what was checked, how finely, what was not, and what to do about it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Remark, count, some_of};
+use crate::{Caveat, CaveatKind, Coverage, Ending, Gap, GapKind, KernelCoverage, Report};
+
+/// Names listed on one line. The JSON and HTML reports have them all.
+const MOST_NAMES: usize = 4;
+
+/// The summary of a run, or of several merged.
+pub fn summary(report: &Report) -> Vec<Remark> {
+    let mut remarks = vec![launches(report)];
+    remarks.extend(inventory(&report.coverage, true));
+    remarks.extend(caveats(&report.coverage.caveats));
+    remarks.extend(suppressions(report));
+    remarks.extend(endings(report));
+    remarks
+}
+
+/// The granularity of the checks, and everything that has none. `launched` is false for kernels that were only read.
+pub fn inventory(coverage: &Coverage, launched: bool) -> Vec<Remark> {
+    let mut remarks = Vec::new();
+    let bounds = coverage.bounds();
+    if bounds.total() > 0 {
+        let parts = bounds.parts().into_iter().filter(|(_, number)| *number > 0);
+        let parts: Vec<_> = parts.map(|(name, number)| format!("{number} by {name}")).collect();
+        let remedy = (bounds.address > 0).then_some(
+            "an access checked by address only passes if it lands in any live object; `capsan instrument` shows which",
+        );
+        let text = format!("{}: {}", count(bounds.total(), "access instruction"), parts.join(", "));
+        remarks.push(Remark { topic: "bounds", text, remedy });
+    }
+
+    let mut gaps: BTreeMap<GapKind, Vec<(&KernelCoverage, &Gap)>> = BTreeMap::new();
+    for kernel in coverage.kernels.iter().filter(|kernel| kernel.unchecked_launches > 0 || !launched) {
+        kernel.gap.iter().for_each(|gap| gaps.entry(gap.kind).or_default().push((kernel, gap)));
+    }
+    for (kind, mut kernels) in gaps {
+        kernels.sort_by_key(|(kernel, _)| std::cmp::Reverse(kernel.unchecked_launches));
+        let launches = kernels.iter().fold(0_u64, |sum, (kernel, _)| sum.saturating_add(kernel.unchecked_launches));
+        let names = some_of(kernels.iter().map(|(kernel, _)| format!("`{}`", kernel.kernel)), MOST_NAMES);
+        let subject = if launched { format!("{} of {names}", count(launches, "launch")) } else { names };
+        let text = format!("{subject}: {}", gap(kernels[0].1));
+        remarks.push(Remark { topic: "unchecked", text, remedy: gap_remedy(kind) });
+    }
+
+    let mut instructions: BTreeMap<&str, u64> = BTreeMap::new();
+    for (name, number) in coverage.kernels.iter().flat_map(|kernel| &kernel.unchecked_instructions) {
+        let sum = instructions.entry(name).or_default();
+        *sum = sum.saturating_add(*number);
+    }
+    if !instructions.is_empty() {
+        let names = some_of(instructions.iter().map(|(name, number)| format!("{name} ({number})")), 2 * MOST_NAMES);
+        let remedy = Some("capsan has no check for these; the rest of each kernel is checked");
+        remarks.push(Remark { topic: "unchecked", text: format!("instructions {names}"), remedy });
+    }
+
+    let calls: BTreeSet<_> = coverage.kernels.iter().flat_map(|kernel| &kernel.unchecked_calls).collect();
+    if !calls.is_empty() {
+        let names = some_of(calls.iter().map(|name| format!("`{name}`")), MOST_NAMES);
+        let remedy = Some("build the code that defines them with -lineinfo, so that it keeps its PTX");
+        remarks.push(Remark { topic: "unchecked", text: format!("pointers reach unchecked code in {names}"), remedy });
+    }
+    remarks
+}
+
+/// Why a kernel is unchecked.
+pub fn gap(gap: &Gap) -> String {
+    let reason = match gap.kind {
+        GapKind::NoPtx => "no PTX",
+        GapKind::OtherPtx => "no PTX that matches the machine code that runs",
+        GapKind::Filtered => "left out by a kernel filter",
+        GapKind::Malformed => "the module cannot be read",
+        GapKind::NotRewritten => "could not be rewritten",
+        GapKind::Other => "not checked",
+    };
+    if gap.detail.is_empty() { reason.to_owned() } else { format!("{reason} ({})", gap.detail) }
+}
+
+fn gap_remedy(kind: GapKind) -> Option<&'static str> {
+    match kind {
+        GapKind::NoPtx | GapKind::OtherPtx => Some(
+            "one clean rebuild with NVCC_APPEND_FLAGS=-lineinfo puts the PTX inside every cubin, `-real` architectures \
+             included; closed libraries such as cuBLAS have none",
+        ),
+        GapKind::Malformed => Some("rebuild or reinstall the file that holds it"),
+        GapKind::NotRewritten => Some("this is a gap in capsan; please report it with the kernel's PTX"),
+        GapKind::Filtered | GapKind::Other => None,
+    }
+}
+
+fn launches(report: &Report) -> Remark {
+    let coverage = &report.coverage;
+    let devices: BTreeSet<_> = report.runs.iter().map(|run| run.device.as_str()).collect();
+    let devices: Vec<_> =
+        devices.iter().map(|name| if *name == "cpu" { "the CPU device" } else { "the GPU" }).collect();
+    let mut place = if devices.is_empty() { String::new() } else { format!(" on {}", devices.join(" and ")) };
+    if report.runs.len() > 1 {
+        place += &format!(", in {} runs", report.runs.len());
+    }
+    if coverage.launches == 0 {
+        return Remark { topic: "checked", text: format!("no kernel was launched{place}"), remedy: None };
+    }
+    let mut text = format!("{} of {}{place}", coverage.checked_launches(), count(coverage.launches, "launch"));
+    if coverage.proved_launches > 0 {
+        text += &format!(" ({} proved safe by an earlier launch)", coverage.proved_launches);
+    }
+    Remark { topic: "checked", text, remedy: None }
+}
+
+fn caveats(caveats: &[Caveat]) -> impl Iterator<Item = Remark> {
+    caveats.chunk_by(|a, b| a.kind == b.kind).map(|group| {
+        let total = group.iter().fold(0_u64, |sum, caveat| sum.saturating_add(caveat.count));
+        let details: Vec<_> = group.iter().map(|caveat| caveat.detail.clone()).filter(|text| !text.is_empty()).collect();
+        let details = some_of(details.into_iter(), MOST_NAMES);
+        let aside = if details.is_empty() { String::new() } else { format!(" ({details})") };
+        let (topic, text, remedy) = match group[0].kind {
+            CaveatKind::TableHeap => (
+                "lifetime",
+                format!("the table heap was used{aside}: a stale pointer is caught only while its block is in quarantine"),
+                Some("a larger --quarantine keeps blocks for longer; the tagged heap has no such limit"),
+            ),
+            CaveatKind::SweptReuse => (
+                "lifetime",
+                format!("{} reused after a sweep found no pointer to them", count(total, "address range")),
+                Some("a sweep cannot see a pointer that is compressed, encoded or kept in a file"),
+            ),
+            CaveatKind::ForcedReuse => (
+                "lifetime",
+                format!("{} reused with no proof that nothing pointed there{aside}", count(total, "address range")),
+                Some("a stale pointer to one would be missed; raise --quarantine, or try a smaller input"),
+            ),
+            CaveatKind::PoolBounds => (
+                "pools",
+                format!("bounds are per pool, not per block{aside}"),
+                Some("an overflow from one block into the next is missed; turn the pool off, or use a supported version"),
+            ),
+            CaveatKind::SharedAllocation => (
+                "pools",
+                format!("distinct arguments lie in one allocation{aside}, so they share its bounds"),
+                Some("if it is a pool, declare its blocks with capsan.h; docs/pools.md has an RMM adaptor and an arena recipe"),
+            ),
+            CaveatKind::Other => ("note", details, None),
+        };
+        Remark { topic, text, remedy }
+    })
+}
+
+fn suppressions(report: &Report) -> Option<Remark> {
+    if report.suppressions.is_empty() && report.suppressed.is_empty() {
+        return None;
+    }
+    let unused = report.suppressions.iter().filter(|entry| entry.matches == 0);
+    let unused: Vec<_> = unused.map(|entry| format!("{}:{}", entry.file, entry.line)).collect();
+    let mut text = count(report.suppressed.len() as u64, "finding");
+    if !unused.is_empty() {
+        let entries = if unused.len() == 1 { "entry" } else { "entries" };
+        text += &format!("; {} unused {entries}: {}", unused.len(), some_of(unused.iter().cloned(), MOST_NAMES));
+    }
+    Some(Remark { topic: "suppressed", text, remedy: None })
+}
+
+fn endings(report: &Report) -> Option<Remark> {
+    let abnormal = report.runs.iter().filter_map(|run| {
+        let how = match run.ending? {
+            Ending::Exited(0) => return None,
+            Ending::Exited(status) => format!("exited with status {status}"),
+            Ending::Signal(signal) => format!("was ended by signal {signal}{}", signal_name(signal)),
+            Ending::Halted => "was stopped at its first finding".to_owned(),
+        };
+        Some(run.rank.map_or(how.clone(), |rank| format!("rank {rank} {how}")))
+    });
+    let abnormal: Vec<_> = abnormal.collect();
+    (!abnormal.is_empty()).then(|| Remark {
+        topic: "program",
+        text: some_of(abnormal.into_iter(), MOST_NAMES),
+        remedy: None,
+    })
+}
+
+fn signal_name(signal: u8) -> &'static str {
+    match signal {
+        1 => " (SIGHUP)",
+        2 => " (SIGINT)",
+        6 => " (SIGABRT)",
+        7 => " (SIGBUS)",
+        8 => " (SIGFPE)",
+        9 => " (SIGKILL)",
+        11 => " (SIGSEGV)",
+        13 => " (SIGPIPE)",
+        15 => " (SIGTERM)",
+        _ => "",
+    }
+}
