@@ -9,6 +9,8 @@ use crate::tag::{ZONE_COUNT, Zone};
 pub const RING_RECORDS: usize = 1024;
 /// How many entries [`Context::seen`] has.
 pub const SEEN_ENTRIES: usize = 4096;
+/// How many words [`Context::strays`] has.
+pub const STRAY_WORDS: usize = 4096;
 /// How many device call sites a [`FaultRecord`] keeps.
 pub const CALL_DEPTH: usize = 12;
 /// Each [`MallocEntry`] describes `1 << MALLOC_GRANULE_SHIFT` bytes. Each block is padded by as many.
@@ -45,6 +47,9 @@ pub struct Context {
     pub reserved: u64,
     /// Folds the threads of a launch that fault at one site into one record.
     pub seen: [Seen; SEEN_ENTRIES],
+    /// A set of hashed pairs of objects. A kernel that stores a pointer from one object whose value lies in another
+    /// adds the pair, so that the pointer may still reach its own object when it is loaded again.
+    pub strays: [u32; STRAY_WORDS],
 }
 
 /// One site that has faulted in one launch.
@@ -79,7 +84,7 @@ pub struct FaultRecord {
     pub token: u64,
     /// What the access was checked against.
     pub capability: Capability,
-    /// The address, or its distance from the object's start if `root` is not 0.
+    /// The address, or its distance from the object's start if the twin bounds the object by itself.
     pub address: u64,
     /// Bytes, for an access whose size is known only at run time.
     pub size: u32,
@@ -91,7 +96,7 @@ pub struct FaultRecord {
     pub thread: [u16; 3],
     /// The entry of [`Context::seen`] that counts the threads.
     pub seen: u16,
-    /// The object number, for a fault that was kept in registers against one of the twin's own variables; else 0.
+    /// Which of the site's possible roots it was, in the twin's own numbering.
     pub root: u32,
     /// The key in that entry of [`Context::seen`]. If it has changed, the count is another site's.
     pub key: u64,

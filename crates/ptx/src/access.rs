@@ -1,1 +1,317 @@
-//! The memory that each instruction touches.
+//! Which memory an instruction touches (ISA 9.7.9, 9.7.13 to 9.7.15).
+
+use crate::{Instruction, Operand, Space};
+
+/// The memory that one instruction touches.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Touches {
+    /// These ranges and no others. Most instructions have none.
+    Only(Vec<Access>),
+    /// These ranges, and others that the operands do not describe: a texture, a tensor map's box, an unknown opcode.
+    More(Vec<Access>),
+}
+
+/// One range of memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Access {
+    /// The index of the operand that holds the address.
+    pub operand: usize,
+    /// The window that the address is in.
+    pub space: Space,
+    /// What is done to it.
+    pub kind: AccessKind,
+    /// How far it reaches.
+    pub length: Length,
+    /// What the address must be a multiple of.
+    pub align: u32,
+    /// Which threads take part.
+    pub threads: Threads,
+}
+
+/// What an access does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AccessKind {
+    /// Loads.
+    Read,
+    /// Stores.
+    Write,
+    /// Does both, indivisibly.
+    Atomic,
+}
+
+/// How far an access reaches from its address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Length {
+    /// So many bytes.
+    Fixed(u32),
+    /// The bytes in a 32-bit operand, which may be 0.
+    Operand {
+        /// The operand's index.
+        index: usize,
+        /// The most that the instruction allows, if it has a limit.
+        most: Option<u32>,
+    },
+    /// So many bytes, or none if a predicate operand is true.
+    Unless {
+        /// The predicate's index.
+        index: usize,
+        /// Bytes.
+        bytes: u32,
+    },
+    /// Rows or columns of a `wmma` matrix.
+    Strided {
+        /// The index of the operand that gives the stride, in elements.
+        index: usize,
+        /// How many strides lie between the first row and the last.
+        steps: u32,
+        /// The bytes of one row.
+        row_bytes: u32,
+        /// The width of an element.
+        element_bits: u32,
+    },
+    /// A `wgmma` matrix. The operand is a descriptor rather than an address.
+    Described(Tile),
+}
+
+/// The shape of a matrix in shared memory that a `wgmma` descriptor points to (ISA 9.7.15.5.1).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tile {
+    /// M or N.
+    pub rows: u32,
+    /// The bytes along K.
+    pub depth_bytes: u32,
+    /// Whether M or N, rather than K, is the contiguous dimension. Only 16-bit elements allow it.
+    pub transposed: bool,
+}
+
+/// A tile ends at `leading * LBO + stride * SBO + bytes` from its start, for the descriptor's two byte offsets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TileReach {
+    /// How many times the leading byte offset counts.
+    pub leading: u32,
+    /// How many times the stride byte offset counts.
+    pub stride: u32,
+    /// The rest.
+    pub bytes: u32,
+}
+
+/// Which threads of a warp an access belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Threads {
+    /// Each thread on its own.
+    Each,
+    /// The whole warp must execute it together, and so many leading lanes give an address.
+    Warp(u32),
+    /// Four warps must execute it together.
+    Warpgroup,
+}
+
+impl Touches {
+    /// The ranges that are known.
+    pub fn accesses(&self) -> &[Access] {
+        let (Self::Only(accesses) | Self::More(accesses)) = self;
+        accesses
+    }
+}
+
+impl Tile {
+    /// The reach of the tile under a descriptor's swizzle mode, its top two bits.
+    pub fn reach(self, mode: u32) -> TileReach {
+        let width = [16, 128, 64, 32][mode as usize % 4];
+        let groups = (self.rows / 8).saturating_sub(1);
+        let (leading, stride, last_row) = match (mode % 4, self.transposed) {
+            (0, _) => (self.depth_bytes / 16 - 1, groups, 16),
+            (_, false) => (self.depth_bytes.div_ceil(width) - 1, groups, self.depth_bytes.min(width)),
+            (_, true) => {
+                let bytes = self.rows * 2;
+                (bytes.div_ceil(width).saturating_sub(1), self.depth_bytes / 16 - 1, bytes.min(width))
+            }
+        };
+        TileReach { leading, stride, bytes: 7 * width + last_row }
+    }
+}
+
+impl Instruction<'_> {
+    /// The memory that the instruction touches. `is_predicate` tells a predicate operand from a number.
+    pub fn touches(&self, is_predicate: impl Fn(&Operand<'_>) -> bool) -> Touches {
+        let addressed = |operand: &Operand<'_>| matches!(operand, Operand::Address(_) | Operand::Indexed(_));
+        if !self.operands.iter().any(addressed) && self.opcode != "wgmma" && self.opcode != "tcgen05" {
+            return Touches::Only(Vec::new());
+        }
+        let known = match self.opcode {
+            "ld" | "ldu" => self.plain(1, AccessKind::Read),
+            "st" if self.has("bulk") => Some(vec![self.sized(0, self.space(), AccessKind::Write, 1, 8)]),
+            "st" => self.store(AccessKind::Write),
+            "red" => self.store(AccessKind::Atomic),
+            "atom" => self.plain(1, AccessKind::Atomic),
+            "multimem" if self.has("ld_reduce") => self.plain(1, AccessKind::Read),
+            "multimem" if !self.has("cp") => {
+                self.plain(0, if self.has("st") { AccessKind::Write } else { AccessKind::Atomic })
+            }
+            "ldmatrix" => self.matrix_rows(1, AccessKind::Read),
+            "stmatrix" => self.matrix_rows(0, AccessKind::Write),
+            "wmma" => self.fragment(),
+            "wgmma" => self.descriptors(),
+            "mbarrier" => self.barrier(),
+            "cp" if self.has("prefetch") => Some(Vec::new()),
+            "cp" if self.has("mbarrier") => self.barrier(),
+            "cp" if self.has("tensor") => return Touches::More(self.tensor_copy()),
+            "cp" if self.has("bulk") => self.bulk_copy(),
+            "cp" => self.copy(is_predicate),
+            "discard" => Some(vec![fixed(0, self.space(), AccessKind::Write, 128)]),
+            "tensormap" if self.has("replace") => Some(vec![fixed(0, self.space(), AccessKind::Write, 128)]),
+            // Hints and fences name an address without reading it.
+            "prefetch" | "prefetchu" | "applypriority" | "createpolicy" | "fence" => Some(Vec::new()),
+            "tcgen05" if self.modifiers().any(|part| part.starts_with("fence") || part.starts_with("wait")) => {
+                Some(Vec::new())
+            }
+            _ => None,
+        };
+        let is_sound = |access: &Access| match (self.operands.get(access.operand), access.length) {
+            (Some(_), Length::Described(_)) => true,
+            (Some(Operand::Address(_)), Length::Fixed(_)) => true,
+            (
+                Some(Operand::Address(_)),
+                Length::Operand { index, .. } | Length::Unless { index, .. } | Length::Strided { index, .. },
+            ) => index < self.operands.len(),
+            _ => false,
+        };
+        known.filter(|accesses| accesses.iter().all(is_sound)).map_or(Touches::More(Vec::new()), Touches::Only)
+    }
+
+    /// The index of the `mbarrier` operand that an asynchronous operation reports its bytes to.
+    pub fn completion_barrier(&self) -> Option<usize> {
+        let last = self.operands.iter().rposition(|operand| matches!(operand, Operand::Address(_)));
+        last.filter(|_| self.has("mbarrier::complete_tx::bytes"))
+    }
+
+    fn plain(&self, operand: usize, kind: AccessKind) -> Option<Vec<Access>> {
+        Some(vec![fixed(operand, self.space(), kind, self.ty()?.bytes() * self.vector_len())])
+    }
+
+    fn store(&self, kind: AccessKind) -> Option<Vec<Access>> {
+        let mut accesses = self.plain(0, kind)?;
+        accesses.extend(self.completion(self.space()));
+        Some(accesses)
+    }
+
+    fn completion(&self, space: Space) -> Option<Access> {
+        Some(fixed(self.completion_barrier()?, space, AccessKind::Atomic, 8))
+    }
+
+    fn barrier(&self) -> Option<Vec<Access>> {
+        let operand = self.operands.iter().position(|operand| matches!(operand, Operand::Address(_)))?;
+        Some(vec![fixed(operand, self.space(), AccessKind::Atomic, 8)])
+    }
+
+    fn sized(&self, operand: usize, space: Space, kind: AccessKind, index: usize, align: u32) -> Access {
+        let length = match self.operands.get(index) {
+            Some(&Operand::Int(bytes)) => Length::Fixed(bytes as u32),
+            _ => Length::Operand { index, most: None },
+        };
+        Access { operand, space, kind, length, align, threads: Threads::Each }
+    }
+
+    fn copy(&self, is_predicate: impl Fn(&Operand<'_>) -> bool) -> Option<Vec<Access>> {
+        let &Operand::Int(bytes @ (4 | 8 | 16)) = self.operands.get(2)? else { return None };
+        let bytes = bytes as u32;
+        let has_fourth = self.operands.len() > 3 + usize::from(self.has("L2::cache_hint"));
+        let length = match self.operands.get(3).filter(|_| has_fourth) {
+            None => Length::Fixed(bytes),
+            Some(&Operand::Int(read)) => Length::Fixed(read as u32),
+            Some(operand) if is_predicate(operand) => Length::Unless { index: 3, bytes },
+            Some(_) => Length::Operand { index: 3, most: Some(bytes) },
+        };
+        let source = Access { length, ..fixed(1, Space::Global, AccessKind::Read, bytes) };
+        Some(vec![fixed(0, Space::Shared, AccessKind::Write, bytes), source])
+    }
+
+    fn bulk_copy(&self) -> Option<Vec<Access>> {
+        let mut spaces = self.spaces();
+        let (to, from) = (spaces.next()?, spaces.next()?);
+        let kind = if self.has("reduce") { AccessKind::Atomic } else { AccessKind::Write };
+        let mut accesses = vec![self.sized(0, to, kind, 2, 16), self.sized(1, from, AccessKind::Read, 2, 16)];
+        accesses.extend(self.completion(to));
+        (!self.has("ignore_oob")).then_some(accesses)
+    }
+
+    /// Only the tensor map knows the size of the box, so this gives the first 16 bytes in shared memory.
+    fn tensor_copy(&self) -> Vec<Access> {
+        let loads = matches!(self.operands.first(), Some(Operand::Address(_)));
+        let (operand, kind) = if loads { (0, AccessKind::Write) } else { (1, AccessKind::Read) };
+        let space = self.spaces().nth(operand).unwrap_or(Space::Shared);
+        let first = Access { align: 128, ..fixed(operand, space, kind, 16) };
+        let is_address = matches!(self.operands.get(operand), Some(Operand::Address(_)));
+        is_address.then_some(first).into_iter().chain(self.completion(space)).collect()
+    }
+
+    fn matrix_rows(&self, operand: usize, kind: AccessKind) -> Option<Vec<Access>> {
+        let matrices = [("x1", 1), ("x2", 2), ("x4", 4)].into_iter().find(|(name, _)| self.has(name))?.1;
+        let rows = if self.has("m16n16") { 16 } else { 8 };
+        Some(vec![Access { threads: Threads::Warp(matrices * rows), ..fixed(operand, self.space(), kind, 16) }])
+    }
+
+    fn fragment(&self) -> Option<Vec<Access>> {
+        let (m, n, k) = self.shape()?;
+        let (rows, columns) = match self.modifiers().find(|part| ["a", "b", "c", "d"].contains(part))? {
+            "a" => (m, k),
+            "b" => (k, n),
+            _ => (m, n),
+        };
+        let (lines, length) = if self.has("row") { (rows, columns) } else { (columns, rows) };
+        let element_bits = self.modifiers().find_map(element_bits)?;
+        let (steps, row_bytes) = (lines.checked_sub(1)?, length * element_bits / 8);
+        let length = match self.operands.get(2) {
+            None => Length::Fixed(lines * row_bytes),
+            Some(&Operand::Int(stride)) => {
+                let span = u64::from(steps) * u64::from(stride as u32) * u64::from(element_bits) / 8;
+                Length::Fixed(u32::try_from(span + u64::from(row_bytes)).ok()?)
+            }
+            Some(_) => Length::Strided { index: 2, steps, row_bytes, element_bits },
+        };
+        let (operand, kind) = if self.has("load") { (1, AccessKind::Read) } else { (0, AccessKind::Write) };
+        // The ISA asks for more, but programs that give only this much run correctly.
+        let align = element_bits.div_ceil(8);
+        Some(vec![Access { operand, space: self.space(), kind, length, align, threads: Threads::Warp(32) }])
+    }
+
+    fn descriptors(&self) -> Option<Vec<Access>> {
+        if !self.has("mma_async") {
+            return Some(Vec::new());
+        }
+        let (m, n, k) = self.shape()?;
+        let bits = self.modifiers().filter_map(element_bits).nth(1)?;
+        let depth_bytes = Some(k * bits / 8).filter(|&bytes| bytes >= 32)?;
+        let a_in_memory = !matches!(self.operands.get(1)?, Operand::Vector(_));
+        let flag = |from_end| bits == 16 && self.operands.iter().rev().nth(from_end) == Some(&Operand::Int(1));
+        let tile = |operand, rows, depth_bytes, transposed| Access {
+            length: Length::Described(Tile { rows, depth_bytes, transposed }),
+            threads: Threads::Warpgroup,
+            ..fixed(operand, Space::Shared, AccessKind::Read, 16)
+        };
+        // A sparse A holds half of K.
+        let a = a_in_memory.then(|| tile(1, m, 32, flag(1)));
+        Some(a.into_iter().chain([tile(2, n, depth_bytes, flag(0))]).collect())
+    }
+
+    fn shape(&self) -> Option<(u32, u32, u32)> {
+        self.modifiers().find_map(|part| {
+            let (m, rest) = part.strip_prefix('m')?.split_once('n')?;
+            let (n, k) = rest.split_once('k')?;
+            let number = |text: &str| text.parse().ok().filter(|&number| number <= 1024);
+            Some((number(m)?, number(n)?, number(k)?))
+        })
+    }
+}
+
+fn fixed(operand: usize, space: Space, kind: AccessKind, bytes: u32) -> Access {
+    Access { operand, space, kind, length: Length::Fixed(bytes), align: bytes, threads: Threads::Each }
+}
+
+fn element_bits(modifier: &str) -> Option<u32> {
+    match modifier {
+        "b1" => Some(1),
+        "s4" | "u4" => Some(4),
+        _ => crate::Type::from_name(modifier).map(crate::Type::bits),
+    }
+}

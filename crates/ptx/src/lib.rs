@@ -13,7 +13,6 @@ mod print;
 mod tree;
 mod types;
 
-#[allow(unused_imports)]
 pub use access::*;
 pub use debug_strings::DebugStrings;
 pub use effects::Call;
