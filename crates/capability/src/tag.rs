@@ -11,6 +11,8 @@ pub const ZONE_SHIFT: u32 = 41;
 pub const ZONE_COUNT: usize = 64;
 /// The bytes of a header, which is a [`Capability`](crate::Capability).
 pub const HEADER_BYTES: u64 = 16;
+/// The bits of a slot's number that give its header's place at the anchor.
+pub const HEADER_INDEX_MASK: u64 = 0x1ffff;
 
 /// The zone of an address, if it is below 2^47.
 pub fn zone_of(address: u64) -> Option<usize> {
@@ -25,18 +27,17 @@ pub fn zone_of(address: u64) -> Option<usize> {
 /// |---|---|
 /// | `SUBDIVIDED`, with `base` in the pointer's slot | The range table decides, and this header if the table has nothing |
 /// | `base` in the pointer's slot | The pointer's capability, live or `DEAD` |
-/// | `base` 0 and `DEAD` | Freed. One such page can stand in for many |
 /// | Anything else | A vacant slot: each access is looked up by its own address |
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C, align(16))]
 pub struct Zone {
     /// An address. Every address of the zone below it has a header that can be loaded without a fault.
     pub high_water: u64,
-    /// The bits of the slot number that index the headers at the anchor. With 0 the header is at the anchor itself.
-    pub index_mask: u32,
+    /// Bytes added to an address before it is cut into slots, so that slot edges need not be page edges.
+    pub phase: u32,
     /// Slots are `1 << slot_shift` bytes.
     pub slot_shift: u16,
-    /// Clearing this many low bits of an address gives its anchor: the start of its slot, or of its page of slots.
+    /// Clearing this many low bits of an address gives its anchor, the page that holds its header.
     pub anchor_shift: u16,
 }
 
@@ -44,12 +45,17 @@ impl Zone {
     /// Where the header for an address of this zone lies.
     pub const fn header_address(self, address: u64) -> u64 {
         let anchor = address >> self.anchor_shift << self.anchor_shift;
-        anchor + (address >> self.slot_shift & self.index_mask as u64) * HEADER_BYTES
+        anchor + (self.slot(address) & HEADER_INDEX_MASK) * HEADER_BYTES
     }
 
     /// Gate 1: whether `address` still has the tag and slot of `root`.
     pub const fn same_slot(self, root: u64, address: u64) -> bool {
-        (root ^ address) >> self.slot_shift == 0
+        self.slot(root) == self.slot(address)
+    }
+
+    /// The number of an address's slot, counted from address 0.
+    pub const fn slot(self, address: u64) -> u64 {
+        address.wrapping_add(self.phase as u64) >> self.slot_shift
     }
 }
 
