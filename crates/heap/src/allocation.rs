@@ -1,0 +1,143 @@
+//! The host's record of one allocation, which is the authority on it.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use capsan_capability::{Capability, Permissions, extent};
+
+use crate::geometry::{ALIGNMENT, PAGE, Unit};
+use crate::memory::Handle;
+
+/// The bytes before an object that no other object uses.
+pub(crate) const FRONT_GAP: u64 = 16;
+/// The least such bytes after it.
+const BACK_GAP: u64 = 8;
+
+/// One allocation, live or freed, with the caller's `payload`.
+#[derive(Debug)]
+pub struct Allocation<P> {
+    /// The complement of the base. History must not look like a stale pointer to the sweep.
+    hidden_base: u64,
+    size: u64,
+    device: u32,
+    flags: AtomicU8,
+    pub(crate) unit: Unit,
+    pub(crate) storage: Storage,
+    /// What the caller keeps with the allocation.
+    pub payload: P,
+}
+
+/// The physical memory under an allocation, for sharing it with another process.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Backing {
+    /// Each handle and its size, in the order in which they are mapped.
+    pub pieces: Vec<(Handle, u64)>,
+    /// Where the allocation starts in the first.
+    pub offset: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Storage {
+    /// At this offset in the device's arena.
+    Packed(u64),
+    /// In pages of its own.
+    Whole(Handle),
+}
+
+pub(crate) mod flag {
+    pub const DEAD: u8 = 1;
+    /// The device has been given a live header.
+    pub const PUBLISHED: u8 = 2;
+    /// Nothing queued uses the memory any more.
+    pub const RECYCLED: u8 = 4;
+    pub const SUBDIVIDED: u8 = 8;
+    pub const RETIRED: u8 = 16;
+}
+
+/// Whether an object shares its pages. The driver too rounds larger ones up to whole pages.
+pub(crate) fn is_packed(size: u64) -> bool {
+    size <= PAGE / 2
+}
+
+/// The physical bytes that an object takes. A packed one ends with the gap in front of its successor.
+pub(crate) fn footprint(size: u64) -> u64 {
+    if is_packed(size) {
+        (size + BACK_GAP + FRONT_GAP).next_multiple_of(ALIGNMENT)
+    } else {
+        size.next_multiple_of(PAGE)
+    }
+}
+
+impl<P> Allocation<P> {
+    pub(crate) fn new(base: u64, size: u64, device: u32, unit: Unit, storage: Storage, payload: P) -> Self {
+        Self { hidden_base: !base, size, device, flags: AtomicU8::new(0), unit, storage, payload }
+    }
+
+    /// The address that the program was given.
+    pub fn base(&self) -> u64 {
+        !self.hidden_base
+    }
+
+    /// The bytes that the program asked for.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// The device whose memory it is.
+    pub fn device(&self) -> u32 {
+        self.device
+    }
+
+    /// Whether the program has yet to free it.
+    pub fn is_live(&self) -> bool {
+        !self.has(flag::DEAD)
+    }
+
+    /// Whether it holds a pool's blocks.
+    pub fn is_subdivided(&self) -> bool {
+        self.has(flag::SUBDIVIDED)
+    }
+
+    /// What its pointers may do now.
+    pub fn capability(&self) -> Capability {
+        if self.is_live() { self.whole() } else { self.whole().killed() }
+    }
+
+    /// The mapped bytes just before and just after it that nothing may write. Either may be empty, beside a hole.
+    pub fn gaps(&self) -> [Range<u64>; 2] {
+        let base = self.base();
+        let front = FRONT_GAP.min(base % PAGE);
+        let successors = if is_packed(self.size) { FRONT_GAP } else { 0 };
+        [base - front..base, base + self.size..base + footprint(self.size) - successors]
+    }
+
+    /// The value of its header. Kernels queued before a free keep their authority until they have ended.
+    pub(crate) fn header(&self) -> Capability {
+        let flags = self.flags.load(Ordering::Acquire);
+        let awaited = flags & (flag::PUBLISHED | flag::RECYCLED) == flag::PUBLISHED;
+        if flags & flag::DEAD != 0 && !awaited {
+            self.whole().killed()
+        } else if flags & flag::SUBDIVIDED != 0 {
+            self.whole().with(extent::SUBDIVIDED)
+        } else {
+            self.whole()
+        }
+    }
+
+    pub(crate) fn has(&self, flag: u8) -> bool {
+        self.flags.load(Ordering::SeqCst) & flag != 0
+    }
+
+    /// Sets a flag, and returns whether it was clear.
+    pub(crate) fn set(&self, flag: u8) -> bool {
+        self.flags.fetch_or(flag, Ordering::SeqCst) & flag == 0
+    }
+
+    pub(crate) fn clear(&self, flag: u8) {
+        self.flags.fetch_and(!flag, Ordering::SeqCst);
+    }
+
+    fn whole(&self) -> Capability {
+        Capability::new(self.base(), self.size, Permissions::ALL)
+    }
+}

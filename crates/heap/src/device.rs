@@ -1,0 +1,277 @@
+//! One device's allocations: where their bytes are, and which view shows them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::allocation::{Storage, flag, footprint, is_packed};
+use crate::arena::Arena;
+use crate::geometry::{Class, PAGE, Unit};
+use crate::memory::{Error, Fence, Handle};
+use crate::space::{Shared, Shortage, Space};
+use crate::{Allocation, Backing, Hold, Quarantine, Request};
+
+/// A program earns one more wide view for a small object in this time, so they cost it under 2%.
+const WIDE_INTERVAL: Duration = Duration::from_millis(4);
+/// Past this many views, small objects always share theirs.
+const MANY_VIEWS: usize = 4096;
+/// One poll gives up after meeting this many fences that have not passed.
+const POLLED_FENCES: usize = 16;
+
+pub(crate) struct Device<P> {
+    number: u32,
+    pub space: Space<P>,
+    arena: Arena,
+    /// The unmapped handles of large allocations.
+    spare: Quarantine<Handle>,
+    held: VecDeque<Held<P>>,
+    held_bytes: u64,
+    pass: Pass,
+    wide_credit: u32,
+    wide_earned: Instant,
+}
+
+/// Where a new allocation goes.
+pub(crate) struct Placement {
+    pub base: u64,
+    pub unit: Unit,
+    pub storage: Storage,
+}
+
+/// A freed allocation that queued work may still use.
+struct Held<P> {
+    allocation: Arc<Allocation<P>>,
+    hold: Hold,
+    /// A later allocation on the same queue has taken over the physical memory.
+    inherited: bool,
+}
+
+/// The dense views of the page that the arena is cutting from.
+#[derive(Default)]
+struct Pass {
+    /// The arena offset of the last object placed.
+    offset: u64,
+    views: Vec<OpenView>,
+}
+
+struct OpenView {
+    class: Class,
+    unit: Unit,
+    /// The slots of the page below this one are spent.
+    next_slot: u64,
+}
+
+impl<P> Device<P> {
+    pub fn new(number: u32, wide_credit: u32) -> Self {
+        Self {
+            number,
+            space: Space::new(number),
+            arena: Arena::default(),
+            spare: Quarantine::new(u64::MAX),
+            held: VecDeque::new(),
+            held_bytes: 0,
+            pass: Pass::default(),
+            wide_credit,
+            wide_earned: Instant::now(),
+        }
+    }
+
+    pub fn place(&mut self, shared: &mut Shared<P>, request: &Request, now: Instant) -> Result<Placement, Shortage> {
+        let bytes = footprint(request.size);
+        if !is_packed(request.size) {
+            return self.place_whole(shared, bytes, request.queue);
+        }
+        let offset = self.take_packed(shared, bytes)?;
+        let view = self.view_packed(shared, offset, request.size, now);
+        let (unit, start) = view.inspect_err(|_| self.arena.give_back(offset, bytes))?;
+        Ok(Placement { base: start + offset % PAGE, unit, storage: Storage::Packed(offset) })
+    }
+
+    pub fn retire(&mut self, shared: &mut Shared<P>, allocation: &Arc<Allocation<P>>, hold: Option<Hold>) {
+        let Some(hold) = hold else { return self.recycle(shared, allocation, false) };
+        self.held_bytes += footprint(allocation.size());
+        self.held.push_back(Held { allocation: Arc::clone(allocation), hold, inherited: false });
+    }
+
+    /// Recycles what is held behind fences that have passed.
+    pub fn poll(&mut self, shared: &mut Shared<P>) {
+        let mut waiting = 0;
+        while waiting < POLLED_FENCES
+            && let Some(held) = self.held.get(waiting)
+        {
+            if !held.hold.fence.passed() {
+                waiting += 1;
+            } else if let Some(Held { allocation, inherited, .. }) = self.held.remove(waiting) {
+                self.held_bytes -= if inherited { 0 } else { footprint(allocation.size()) };
+                self.recycle(shared, &allocation, inherited);
+            }
+        }
+    }
+
+    pub fn oldest_fence(&self) -> Option<Arc<dyn Fence>> {
+        self.held.front().map(|held| Arc::clone(&held.hold.fence))
+    }
+
+    /// Gives the driver all the freed memory that it can have without waiting, and returns whether there was any.
+    pub fn trim(&mut self, shared: &mut Shared<P>) -> bool {
+        let before = self.reclaimable();
+        self.poll(shared);
+        self.arena.end_run();
+        self.shrink_to(shared, 0);
+        self.reclaimable() < before
+    }
+
+    pub fn quarantine_bytes(&self) -> u64 {
+        self.spare.bytes() + self.arena.free_bytes() + self.held_bytes
+    }
+
+    pub fn reclaimable(&self) -> u64 {
+        self.quarantine_bytes() + self.arena.run_bytes()
+    }
+
+    pub fn backing(&self, allocation: &Allocation<P>) -> Backing {
+        let bytes = footprint(allocation.size());
+        match allocation.storage {
+            Storage::Packed(offset) => Backing { pieces: self.arena.pieces(offset, bytes), offset: offset % PAGE },
+            Storage::Whole(handle) => Backing { pieces: vec![(handle, bytes)], offset: 0 },
+        }
+    }
+
+    /// Notes that an allocation's header has changed.
+    pub fn touch(&mut self, shared: &Shared<P>, allocation: &Allocation<P>) {
+        let index = shared.directory.zone(allocation.unit.zone).class.header_index(allocation.base());
+        self.space.page_of(shared.directory, allocation.unit).touch(index);
+    }
+
+    fn place_whole(&mut self, shared: &mut Shared<P>, bytes: u64, queue: Option<u64>) -> Result<Placement, Shortage> {
+        let class = Class::wide(bytes).ok_or(Error::OutOfMemory)?;
+        self.poll(shared);
+        let placement = |handle, (unit, base)| Placement { base, unit, storage: Storage::Whole(handle) };
+        if let Some((position, handle)) = self.inheritable(bytes, queue) {
+            let view = self.space.map(shared, class, &[(handle, bytes)])?;
+            self.held[position].inherited = true;
+            self.held_bytes -= bytes;
+            return Ok(placement(handle, view));
+        }
+        let handle = self.spare.take(bytes).map_or_else(|| shared.memory.create(self.number, bytes), Ok)?;
+        let view = self.space.map(shared, class, &[(handle, bytes)]).inspect_err(|_| shared.memory.release(handle))?;
+        Ok(placement(handle, view))
+    }
+
+    /// Memory freed earlier on the same queue, whose users all come before the new allocation's.
+    fn inheritable(&self, bytes: u64, queue: Option<u64>) -> Option<(usize, Handle)> {
+        let queue = Some(queue?);
+        self.held.iter().enumerate().rev().find_map(|(position, held)| match held.allocation.storage {
+            Storage::Whole(handle) if !held.inherited && held.hold.queue == queue => {
+                (footprint(held.allocation.size()) == bytes).then_some((position, handle))
+            }
+            _ => None,
+        })
+    }
+
+    fn take_packed(&mut self, shared: &mut Shared<P>, bytes: u64) -> Result<u64, Error> {
+        if let Some(offset) = self.arena.take(bytes) {
+            return Ok(offset);
+        }
+        self.poll(shared);
+        if let Some(offset) = self.arena.take_from_new_run(bytes, false) {
+            return Ok(offset);
+        }
+        let page = self.spare.take(PAGE).map_or_else(|| shared.memory.create(self.number, PAGE), Ok);
+        let failure = page.map(|handle| self.arena.add_page(handle)).err();
+        self.arena.take_from_new_run(bytes, true).ok_or(failure.unwrap_or(Error::OutOfMemory))
+    }
+
+    /// Finds a view of a packed object, and returns the address of its first page.
+    ///
+    /// A wide view gives margins of megabytes but costs a mapping, so small objects get one only at a limited rate.
+    fn view_packed(
+        &mut self,
+        shared: &mut Shared<P>,
+        offset: u64,
+        size: u64,
+        now: Instant,
+    ) -> Result<(Unit, u64), Shortage> {
+        if let Some(class) = Class::dense(offset % PAGE, size)
+            && !self.spend_wide_credit(shared.options.wide_burst, now)
+        {
+            match self.view_densely(shared, class, offset) {
+                Err(Shortage::Other(Error::NoAddresses)) => {}
+                view => return view,
+            }
+        }
+        let pieces = self.arena.pieces(offset, footprint(size));
+        let class = Class::wide(pieces.len() as u64 * PAGE).ok_or(Error::OutOfMemory)?;
+        self.space.map(shared, class, &pieces)
+    }
+
+    fn spend_wide_credit(&mut self, burst: u32, now: Instant) -> bool {
+        let idle = now - self.wide_earned;
+        if idle >= WIDE_INTERVAL {
+            let earned = idle.div_duration_f32(WIDE_INTERVAL) as u32;
+            self.wide_credit = self.wide_credit.saturating_add(earned).min(burst);
+            self.wide_earned = now;
+        }
+        let granted = self.wide_credit > 0 && self.space.view_count() < MANY_VIEWS;
+        self.wide_credit -= u32::from(granted);
+        granted
+    }
+
+    fn view_densely(&mut self, shared: &mut Shared<P>, class: Class, offset: u64) -> Result<(Unit, u64), Shortage> {
+        if offset / PAGE != self.pass.offset / PAGE || offset < self.pass.offset {
+            self.end_pass(shared);
+        }
+        self.pass.offset = offset;
+        let slot = class.slot(offset % PAGE);
+        let unit = match self.pass.views.iter_mut().find(|view| view.class == class && view.next_slot <= slot) {
+            Some(view) => {
+                view.next_slot = slot + 1;
+                view.unit
+            }
+            None => {
+                let (unit, _) = self.space.map(shared, class, &self.arena.pieces(offset, 1))?;
+                self.pass.views.push(OpenView { class, unit, next_slot: slot + 1 });
+                unit
+            }
+        };
+        self.space.hold(unit);
+        Ok((unit, class.start_of(unit)))
+    }
+
+    fn end_pass(&mut self, shared: &Shared<P>) {
+        for view in self.pass.views.drain(..) {
+            self.space.let_go(shared, view.unit);
+        }
+    }
+
+    fn recycle(&mut self, shared: &mut Shared<P>, allocation: &Allocation<P>, inherited: bool) {
+        allocation.set(flag::RECYCLED);
+        self.touch(shared, allocation);
+        self.space.let_go(shared, allocation.unit);
+        let bytes = footprint(allocation.size());
+        match allocation.storage {
+            Storage::Packed(offset) => self.arena.give_back(offset, bytes),
+            Storage::Whole(_) if inherited => {}
+            Storage::Whole(handle) if bytes > shared.options.quarantine_bytes => shared.memory.release(handle),
+            Storage::Whole(handle) => {
+                self.spare.push(bytes, handle).into_iter().for_each(|old| shared.memory.release(old))
+            }
+        }
+        self.shrink_to(shared, shared.options.quarantine_bytes);
+    }
+
+    fn shrink_to(&mut self, shared: &Shared<P>, budget: u64) {
+        while self.spare.bytes() + self.arena.free_bytes() > budget {
+            if let Some((page, handle)) = self.arena.remove_empty_page() {
+                if page == self.pass.offset / PAGE {
+                    self.end_pass(shared);
+                }
+                shared.memory.release(handle);
+            } else if let Some(handle) = self.spare.pop() {
+                shared.memory.release(handle);
+            } else {
+                break;
+            }
+        }
+    }
+}

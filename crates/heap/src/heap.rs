@@ -1,0 +1,361 @@
+//! The heap of all devices: its lock, and what it does when memory or addresses run short.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
+
+use capsan_capability::Capability;
+use capsan_capability::tag::{ZONE_COUNT, Zone, zone_of};
+use parking_lot::Mutex;
+
+use crate::allocation::{flag, footprint};
+use crate::device::{Device, Placement};
+use crate::directory::Directory;
+use crate::geometry::{Unit, ZONE_BYTES};
+use crate::space::{Shared, Shortage, ZONES};
+use crate::statistics::Meter;
+use crate::{Allocation, Backing, Error, Fence, Marks, Memory, Resolved, Statistics};
+
+/// The heap's budgets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Options {
+    /// How many devices share the zones.
+    pub devices: u32,
+    /// How much freed physical memory each device keeps for reuse.
+    pub quarantine_bytes: u64,
+    /// How many small allocations in quick succession get a mapping of their own, with its wide margins.
+    pub wide_burst: u32,
+    /// Shrinks the address space to this many views for each size class, so that generations wrap soon.
+    pub ranges_per_class: Option<u64>,
+    /// Whether to sweep when addresses run short. Without it they are reused with no proof.
+    pub sweep: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { devices: 1, quarantine_bytes: 256 << 20, wide_burst: 256, ranges_per_class: None, sweep: true }
+    }
+}
+
+/// What to allocate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request {
+    /// The device whose memory it is to be.
+    pub device: u32,
+    /// Bytes.
+    pub size: u64,
+    /// For a stream-ordered allocation, a number for its stream that is never reused.
+    pub queue: Option<u64>,
+}
+
+/// Keeps freed memory mapped while queued work may use it.
+#[derive(Clone)]
+pub struct Hold {
+    /// Passes when all that work has ended.
+    pub fence: Arc<dyn Fence>,
+    /// A queue whose later work comes after all of it. That queue may have the memory at once, at a new address.
+    pub queue: Option<u64>,
+}
+
+/// Why a pointer cannot be freed.
+#[derive(Debug)]
+pub enum FreeError<P> {
+    /// It was freed before. The record is gone if that was very long ago.
+    Double(Option<Arc<Allocation<P>>>),
+    /// It is in this allocation's slot, but is not its base.
+    Interior(Arc<Allocation<P>>),
+    /// It is in the heap's zones, but in no slot.
+    Vacant,
+    /// It is not the heap's.
+    Foreign,
+}
+
+/// The allocator. Each allocation carries a `P` of the caller's.
+pub struct Heap<M, P> {
+    memory: M,
+    options: Options,
+    directory: Directory<P>,
+    state: Mutex<State<P>>,
+    version: AtomicU64,
+    sweeping: Mutex<()>,
+}
+
+struct State<P> {
+    devices: BTreeMap<u32, Device<P>>,
+    unclaimed: Vec<u32>,
+    meter: Meter,
+}
+
+impl<M: Memory, P> Heap<M, P> {
+    /// An empty heap. Zones are reserved as they are needed.
+    pub fn new(memory: M, options: Options) -> Self {
+        let state = State { devices: BTreeMap::new(), unclaimed: ZONES.rev().collect(), meter: Meter::new() };
+        Self {
+            memory,
+            options,
+            directory: Directory::new(),
+            state: Mutex::new(state),
+            version: AtomicU64::new(0),
+            sweeping: Mutex::new(()),
+        }
+    }
+
+    /// The memory that it was given.
+    pub fn memory(&self) -> &M {
+        &self.memory
+    }
+
+    /// Allocates at an address that no stale pointer names. This may wait for fences, or sweep.
+    ///
+    /// # Errors
+    /// When memory or addresses have run out, or the driver fails.
+    pub fn allocate(&self, request: Request, payload: P) -> Result<Arc<Allocation<P>>, Error> {
+        if request.size >= ZONE_BYTES {
+            return Err(Error::OutOfMemory);
+        }
+        let started = Instant::now();
+        let (mut swept, mut forced) = (!self.options.sweep, false);
+        loop {
+            match self.with_device(request.device, |device, shared| device.place(shared, &request, started)) {
+                Ok(placement) => return Ok(self.register(&request, placement, payload, started)),
+                Err(Shortage::Other(Error::OutOfMemory)) if self.trim(request.device) => {}
+                Err(Shortage::Other(error)) => return Err(error),
+                Err(Shortage::Retired(_)) if !swept => {
+                    self.sweep();
+                    swept = true;
+                }
+                Err(Shortage::Retired(class)) if !forced => {
+                    self.with_device(request.device, |device, _| device.space.force(class));
+                    forced = true;
+                }
+                Err(Shortage::Retired(_)) => return Err(Error::NoAddresses),
+            }
+        }
+    }
+
+    /// What an address is. This takes no lock that other addresses share.
+    pub fn resolve(&self, address: u64) -> Resolved<P> {
+        self.directory.resolve(address)
+    }
+
+    /// Whether an address is in one of the heap's zones.
+    pub fn owns(&self, address: u64) -> bool {
+        zone_of(address).is_some_and(|zone| self.directory.is_open(zone))
+    }
+
+    /// Ends the life of the allocation at `pointer`. Its memory stays until [`Heap::retire`].
+    ///
+    /// # Errors
+    /// When `pointer` is not the base of a live allocation. Of two racing calls, exactly one succeeds.
+    pub fn kill(&self, pointer: u64) -> Result<Arc<Allocation<P>>, FreeError<P>> {
+        match self.resolve(pointer) {
+            Resolved::Live(found) | Resolved::Freed(found) if found.base() != pointer => {
+                Err(FreeError::Interior(found))
+            }
+            Resolved::Live(found) if found.set(flag::DEAD) => Ok(found),
+            Resolved::Live(found) | Resolved::Freed(found) => Err(FreeError::Double(Some(found))),
+            Resolved::Forgotten => Err(FreeError::Double(None)),
+            Resolved::Vacant => Err(FreeError::Vacant),
+            Resolved::Foreign => Err(FreeError::Foreign),
+        }
+    }
+
+    /// Takes back an allocation's memory, at once or when `hold` allows. A second call does nothing.
+    pub fn retire(&self, allocation: &Arc<Allocation<P>>, hold: Option<Hold>) {
+        allocation.set(flag::DEAD);
+        if allocation.set(flag::RETIRED) {
+            let mut state = self.state.lock();
+            self.lend(&mut state, allocation.device(), |device, shared| device.retire(shared, allocation, hold));
+            state.meter.freed(allocation.size(), footprint(allocation.size()));
+            state.sample(Instant::now());
+        }
+    }
+
+    /// The address and value of the 8-byte store that kills a header which the device has seen alive.
+    ///
+    /// A stream-ordered free makes it in its stream, after [`Heap::kill`] and before the fence that holds the memory.
+    pub fn killing_store(&self, allocation: &Allocation<P>) -> Option<(u64, u64)> {
+        let (address, _) = self.published_header(allocation)?;
+        Some((address + std::mem::offset_of!(Capability, extent) as u64, allocation.capability().killed().extent))
+    }
+
+    /// The address of an allocation's header and the value that it should have, if the device has seen it alive.
+    pub fn published_header(&self, allocation: &Allocation<P>) -> Option<(u64, Capability)> {
+        let mut state = self.state.lock();
+        let page = state.devices.get_mut(&allocation.device())?.space.page_of(&self.directory, allocation.unit);
+        let index = self.directory.zone(allocation.unit.zone).class.header_index(allocation.base());
+        let published = allocation.has(flag::PUBLISHED) && !allocation.has(flag::RECYCLED);
+        published.then(|| (page.address(index), allocation.header()))
+    }
+
+    /// Says whether an allocation holds a pool's blocks, so that the range table decides for pointers into it.
+    pub fn subdivide(&self, allocation: &Allocation<P>, subdivided: bool) {
+        if subdivided {
+            allocation.set(flag::SUBDIVIDED);
+        } else {
+            allocation.clear(flag::SUBDIVIDED);
+        }
+        self.with_device(allocation.device(), |device, shared| device.touch(shared, allocation));
+    }
+
+    /// Rises whenever [`Heap::publish`] may have work to do, or [`Heap::zones`] a new answer. This is one load.
+    pub fn version(&self) -> u64 {
+        self.version.load(Ordering::Acquire)
+    }
+
+    /// Writes the headers that have changed. It is due before any kernel that loads pointers.
+    ///
+    /// # Errors
+    /// When a write fails. The next call tries again.
+    pub fn publish(&self) -> Result<(), Error> {
+        let mut state = self.state.lock();
+        for (&number, device) in &mut state.devices {
+            let mut writes = Vec::new();
+            device.space.pages.iter_mut().for_each(|page| page.collect(&mut writes));
+            if !writes.is_empty() {
+                self.memory.write(number, &writes)?;
+            }
+            device.space.pages.iter_mut().for_each(|page| page.settle());
+        }
+        Ok(())
+    }
+
+    /// The geometry of the zones that a device's kernels can reach: its own and its peers'.
+    pub fn zones(&self, device: u32) -> [Zone; ZONE_COUNT] {
+        let mut zones = [Zone::default(); ZONE_COUNT];
+        let state = self.state.lock();
+        let reachable = state.devices.values().filter(|owner| owner.space.accessors.contains(&device));
+        for (number, geometry) in reachable.flat_map(|owner| owner.space.geometry()) {
+            zones[number as usize] = geometry;
+        }
+        zones
+    }
+
+    /// Lets `peer` reach all of `owner`'s allocations, now and later, or stops that.
+    ///
+    /// # Errors
+    /// When the driver refuses.
+    pub fn set_peer(&self, owner: u32, peer: u32, allowed: bool) -> Result<(), Error> {
+        self.with_device(owner, |device, shared| {
+            if peer == owner || device.space.accessors.contains(&peer) == allowed {
+                return Ok(());
+            }
+            for (address, bytes) in device.space.mappings(shared.directory) {
+                shared.memory.set_access(address, bytes, &[peer], allowed)?;
+            }
+            device.space.accessors.retain(|&other| other != peer);
+            device.space.accessors.extend(allowed.then_some(peer));
+            Ok(())
+        })
+    }
+
+    /// Every allocation that has not been freed, in no particular order.
+    pub fn live(&self) -> Vec<Arc<Allocation<P>>> {
+        let state = self.state.lock();
+        let pages = state.devices.values().flat_map(|device| &device.space.pages);
+        pages.flat_map(|page| page.entries.iter()).filter(|allocation| allocation.is_live()).collect()
+    }
+
+    /// The physical memory under a live allocation.
+    pub fn backing(&self, allocation: &Allocation<P>) -> Backing {
+        self.with_device(allocation.device(), |device, _| device.backing(allocation))
+    }
+
+    /// Recycles held memory whose fences have passed.
+    pub fn poll(&self, device: u32) {
+        self.with_device(device, Device::poll);
+    }
+
+    /// Gives freed memory back to the driver, waiting for a fence if there is no other.
+    ///
+    /// Returns false when none is left. Until then, a call that ran out of memory is worth another try.
+    pub fn trim(&self, device: u32) -> bool {
+        if self.with_device(device, Device::trim) {
+            return true;
+        }
+        let Some(fence) = self.with_device(device, |device, _| device.oldest_fence()) else { return false };
+        fence.wait();
+        self.with_device(device, Device::trim);
+        true
+    }
+
+    /// The bytes that the heap has taken from a device and could still give to the program.
+    pub fn reclaimable(&self, device: u32) -> u64 {
+        self.state.lock().devices.get(&device).map_or(0, Device::reclaimable)
+    }
+
+    /// Scans for stale pointers, and frees the retired addresses that none names. Returns whether the scan ran.
+    pub fn sweep(&self) -> bool {
+        let _only_sweep = self.sweeping.lock();
+        let started = Instant::now();
+        let state = self.state.lock();
+        let zones: Vec<_> = state.devices.values().flat_map(|device| device.space.classes()).collect();
+        // A unit retired during the scan may be named from memory that the scan has already passed.
+        let retired = |zone| self.directory.zone(zone).retired_units().map(move |number| Unit { zone, number });
+        let candidates: BTreeSet<Unit> = zones.iter().flat_map(|&(zone, _)| retired(zone)).collect();
+        let forced = state.meter.totals.forced_reuse;
+        drop(state);
+        let mut marks = Marks::new(zones.into_iter());
+        if !self.memory.scan(&mut marks) {
+            return false;
+        }
+        let mut state = self.state.lock();
+        if state.meter.totals.forced_reuse != forced {
+            return false;
+        }
+        for device in state.devices.values_mut() {
+            device.space.release(&self.directory, &candidates, &marks);
+        }
+        state.meter.swept(started.elapsed());
+        true
+    }
+
+    /// The costs so far.
+    pub fn statistics(&self) -> Statistics {
+        let mut state = self.state.lock();
+        state.sample(Instant::now());
+        state.meter.read()
+    }
+
+    fn register(&self, request: &Request, placement: Placement, payload: P, started: Instant) -> Arc<Allocation<P>> {
+        let Placement { base, unit, storage } = placement;
+        let allocation = Arc::new(Allocation::new(base, request.size, request.device, unit, storage, payload));
+        let index = self.directory.zone(unit.zone).class.header_index(base);
+        let mut state = self.state.lock();
+        let forgotten = self.lend(&mut state, request.device, |device, shared| {
+            let page = device.space.page_of(shared.directory, unit);
+            page.touch(index);
+            page.entries.replace(index, Arc::clone(&allocation))
+        });
+        let now = Instant::now();
+        state.meter.allocated(request.size, footprint(request.size), now - started);
+        state.sample(now);
+        drop(state);
+        drop(forgotten);
+        allocation
+    }
+
+    fn with_device<T>(&self, device: u32, action: impl FnOnce(&mut Device<P>, &mut Shared<P>) -> T) -> T {
+        self.lend(&mut self.state.lock(), device, action)
+    }
+
+    fn lend<T>(
+        &self,
+        state: &mut State<P>,
+        number: u32,
+        action: impl FnOnce(&mut Device<P>, &mut Shared<P>) -> T,
+    ) -> T {
+        self.version.fetch_add(1, Ordering::Release);
+        let State { devices, unclaimed, meter } = state;
+        let device = devices.entry(number).or_insert_with(|| Device::new(number, self.options.wide_burst));
+        let Self { memory, directory, options, .. } = self;
+        action(device, &mut Shared { memory, directory, options, unclaimed, totals: &mut meter.totals })
+    }
+}
+
+impl<P> State<P> {
+    fn sample(&mut self, now: Instant) {
+        self.meter.sample(self.devices.values().map(Device::quarantine_bytes).sum(), now);
+    }
+}

@@ -1,0 +1,55 @@
+//! What a sweep found: one byte for each unit of addresses, set if some word points into it.
+
+use capsan_capability::tag::{ZONE_COUNT, ZONE_SHIFT};
+
+use crate::geometry::{Class, Unit, ZONE_BYTES};
+
+/// The result of a scan, in a form that a kernel can fill as well as the host.
+#[derive(Debug)]
+pub struct Marks {
+    layout: [u64; ZONE_COUNT],
+    named: Vec<u8>,
+}
+
+impl Marks {
+    pub(crate) fn new(zones: impl Iterator<Item = (u32, Class)>) -> Self {
+        let mut layout = [0; ZONE_COUNT];
+        let mut units = 0;
+        for (zone, class) in zones {
+            layout[zone as usize] = units << 8 | u64::from(class.unit_shift());
+            units += class.units();
+        }
+        Self { layout, named: vec![0; units as usize] }
+    }
+
+    /// Records a word that may be a pointer. This neither allocates nor locks.
+    #[inline]
+    pub fn note(&mut self, word: u64) {
+        if let Some(&entry) = self.layout.get((word >> ZONE_SHIFT) as usize)
+            && entry != 0
+        {
+            self.named[((entry >> 8) + ((word % ZONE_BYTES) >> (entry & 0xff))) as usize] = 1;
+        }
+    }
+
+    /// For each zone, 0 or `first << 8 | shift`. A word at `offset` in the zone sets byte `first + (offset >> shift)`.
+    pub fn layout(&self) -> &[u64; ZONE_COUNT] {
+        &self.layout
+    }
+
+    /// How many bytes there are.
+    pub fn units(&self) -> usize {
+        self.named.len()
+    }
+
+    /// Adds the bytes that a kernel set.
+    pub fn merge(&mut self, named: &[u8]) {
+        for (ours, theirs) in self.named.iter_mut().zip(named) {
+            *ours |= theirs;
+        }
+    }
+
+    pub(crate) fn names(&self, unit: Unit) -> bool {
+        self.named[(self.layout[unit.zone as usize] >> 8) as usize + unit.number as usize] != 0
+    }
+}
