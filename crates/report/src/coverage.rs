@@ -30,6 +30,9 @@ pub struct KernelCoverage {
     pub kernel: String,
     /// Its mangled name.
     pub symbol: String,
+    /// The executable or library that holds it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub origin: Option<String>,
     /// All of its launches.
     pub launches: u64,
     /// Those that ran with no checks.

@@ -171,8 +171,9 @@ pub struct Access {
     pub operation: Operation,
     /// Its length in bytes.
     pub size: u64,
-    /// Its first byte.
-    pub address: Address,
+    /// Its first byte, unless only the site is known, as when a free overtakes a launch.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<Address>,
     /// The alignment that it needs, where that was the trouble.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub alignment: Option<u64>,
@@ -358,7 +359,7 @@ impl Finding {
 
     /// The address accessed or freed.
     pub fn address(&self) -> Option<Address> {
-        self.access.as_ref().map(|access| access.address).or(self.pointer)
+        self.access.as_ref().and_then(|access| access.address).or(self.pointer)
     }
 
     /// Every stack that it holds, for passes that fill in source text.

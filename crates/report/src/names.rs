@@ -18,6 +18,12 @@ pub fn short(symbol: &str) -> String {
         .unwrap_or_else(|| elide_templates(&full, 1))
 }
 
+/// The name of a variable as its declaration has it. One declared in a function is mangled with that function.
+pub fn variable(symbol: &str) -> String {
+    let name = short(symbol);
+    if symbol.starts_with("_ZZ") { name.rsplit("::").next().unwrap_or(&name).to_owned() } else { name }
+}
+
 /// The name that all instances of a template share.
 pub fn without_templates(name: &str) -> String {
     elide_templates(name, 1).replace("<...>", "")

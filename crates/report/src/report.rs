@@ -111,6 +111,8 @@ pub enum WarningKind {
     FreedArgument,
     /// A launch made no progress after a fault, and was ended.
     Stalled,
+    /// Some fault records were lost.
+    FaultsDropped,
     /// Anything else.
     #[serde(other)]
     Other,
@@ -244,6 +246,11 @@ impl Builder {
     /// Adds a finding, and returns its index. If its site is new, `complete` may first add costly details.
     pub fn finding(&mut self, finding: Finding, complete: impl FnOnce(&mut Finding)) -> usize {
         fold(&mut self.report.findings, &mut self.findings, finding, complete)
+    }
+
+    /// Notes the test during which finding number `index` happened, if it is the first.
+    pub fn attribute(&mut self, index: usize, test: &str) {
+        self.report.findings[index].test.get_or_insert_with(|| test.to_owned());
     }
 
     /// Adds a finding that a suppression silenced.

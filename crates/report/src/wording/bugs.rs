@@ -43,6 +43,10 @@ pub fn warning(warning: &Warning) -> Story<'_> {
             format!("`{kernel}` stalled after a fault, and was ended"),
             Some("a bad load gives zero and a bad store is dropped, which can keep a loop from finishing"),
         ),
+        WarningKind::FaultsDropped => (
+            "faults came faster than they could be read, so the counts are too low".to_owned(),
+            Some("fix the findings above and run again, or use --force-blocking-launches"),
+        ),
         WarningKind::Other => (warning.detail.clone(), None),
     };
     let mut notes = Vec::new();
@@ -138,6 +142,10 @@ pub fn noun(object: &Object) -> String {
     let starts_with_vowel =
         digits.starts_with('8') || digits.len() % 3 == 2 && (digits.starts_with("11") || digits.starts_with("18"));
     match &object.name {
+        // The size of an object that was freed long ago is forgotten.
+        None if object.size == 0 && object.freed.is_some() => format!("a {storage}"),
+        Some(function) if object.storage == Storage::Stack => format!("the {digits}-byte {storage} in `{function}`"),
+        None if object.storage == Storage::Shared => format!("the block's {digits} bytes of shared memory"),
         Some(name) => format!("the {digits}-byte {storage} `{name}`"),
         None => format!("{} {digits}-byte {storage}", if starts_with_vowel { "an" } else { "a" }),
     }
@@ -178,7 +186,7 @@ fn label(finding: &Finding) -> String {
             Some(start) if start > 0 => format!("the pointer is {} past the start", bytes(start)),
             _ => "freed here".to_owned(),
         },
-        (Kind::Misaligned, _) => finding.access.as_ref().map(misalignment).unwrap_or_default(),
+        (Kind::Misaligned, _) => finding.access.as_ref().and_then(misalignment).unwrap_or_default(),
         (Kind::Permission, _) => finding
             .access
             .as_ref()
@@ -189,9 +197,9 @@ fn label(finding: &Finding) -> String {
     }
 }
 
-fn misalignment(access: &Access) -> String {
+fn misalignment(access: &Access) -> Option<String> {
     let alignment = access.alignment.unwrap_or(access.size).max(1);
-    format!("{} past a multiple of {alignment}", count(access.address.0 % alignment, "byte"))
+    Some(format!("{} past a multiple of {alignment}", count(access.address?.0 % alignment, "byte")))
 }
 
 fn who(finding: &Finding, launch: &Launch) -> String {

@@ -1,0 +1,128 @@
+//! `capsan doctor`: checks the driver, the toolkit and capsan's own libraries, and gives the remedy for each fault.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use capsan_report::wording;
+
+use crate::device::{self, Device, Driver};
+use crate::run::stage::Stage;
+use crate::toolkit::{self, Toolkit};
+use crate::{FAILED, files};
+
+/// CUDA 12.0, as the driver numbers it.
+const OLDEST_DRIVER: i32 = 12_000;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The cache's folder [default: ~/.cache/capsan]
+    #[arg(long, value_name = "FOLDER", env = "CAPSAN_CACHE_DIR")]
+    cache_dir: Option<PathBuf>,
+    /// Initialise the driver that is loaded, and exit. This is how the libraries are tried in a process of their own
+    #[arg(long, hide = true)]
+    pub probe: bool,
+}
+
+enum Health {
+    Good(String),
+    /// capsan works, but not for everything. The second text is the remedy.
+    Limited(String, &'static str),
+    Broken(String, &'static str),
+}
+
+/// Prints one line for each check. The status is 125 if capsan cannot work as things are.
+pub fn run(options: &Options) -> anyhow::Result<u8> {
+    if options.probe {
+        return Driver::load()?.device_count().map(|_| 0);
+    }
+    let (gpu_health, driver) = gpu();
+    let mut checks = vec![("capsan", Health::Good(env!("CARGO_PKG_VERSION").to_owned())), ("GPU", gpu_health)];
+    let cache_dir = options.cache_dir.as_deref();
+    checks.extend(driver.map(|driver| ("GPU runtime", libraries(&Device::Gpu { driver }, cache_dir))));
+    checks.push(("CPU device", libraries(&Device::Cpu, cache_dir)));
+    checks.extend(cache(cache_dir).map(|health| ("cache", health)));
+    checks.extend([("nvcc", nvcc()), ("C++ compiler", host_compiler())]);
+
+    for (name, health) in &checks {
+        let (mark, fact, remedy) = match health {
+            Health::Good(fact) => ("ok", fact, None),
+            Health::Limited(fact, remedy) => ("note", fact, Some(remedy)),
+            Health::Broken(fact, remedy) => ("FAIL", fact, Some(remedy)),
+        };
+        let remedy = remedy.map(|remedy| format!("{:20}{remedy}\n", "")).unwrap_or_default();
+        files::print(format!("{mark:<6}{name:<14}{fact}\n{remedy}"))?;
+    }
+    Ok(if checks.iter().any(|(_, health)| matches!(health, Health::Broken(..))) { FAILED } else { 0 })
+}
+
+/// The GPU's health, and the driver's path if it works.
+fn gpu() -> (Health, Option<PathBuf>) {
+    if !device::gpu_is_visible() {
+        let remedy = "Programs run on the CPU device. Link them with `-cudart shared`, or give capsan the .cu file.";
+        return (Health::Limited("none is visible".to_owned(), remedy), None);
+    }
+    let probed = Driver::load().and_then(|driver| Ok((driver.version()?, driver.device_count()?, driver.path)));
+    match probed {
+        Ok((version, devices, path)) => {
+            let devices = wording::count(devices.unsigned_abs().into(), "device");
+            let fact = format!("{devices}, CUDA {}.{}, {}", version / 1000, version % 1000 / 10, path.display());
+            if version < OLDEST_DRIVER {
+                return (Health::Broken(fact, "Install a driver for CUDA 12.0 or later."), None);
+            }
+            (Health::Good(fact), Some(path))
+        }
+        Err(error) => {
+            let remedy = "Make `nvidia-smi` work (in a container, pass the GPU in), or use `--device cpu`.";
+            (Health::Broken(format!("{error:#}"), remedy), None)
+        }
+    }
+}
+
+/// Starts CUDA through the runtime, as a checked program would.
+fn libraries(device: &Device, cache_dir: Option<&Path>) -> Health {
+    let outcome = Stage::new(device, true, cache_dir).and_then(|stage| {
+        let mut probe = Command::new(std::env::current_exe()?);
+        stage.apply(&mut probe);
+        let output = probe.args(["doctor", "--probe"]).env_remove(crate::run::stage::RUN_VARIABLE).output()?;
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        anyhow::ensure!(output.status.success(), "{} ({})", complaint.trim(), output.status);
+        Ok(())
+    });
+    match outcome {
+        Ok(()) => Health::Good("the libraries load, and CUDA starts through them".to_owned()),
+        Err(error) => Health::Broken(
+            format!("{error:#}"),
+            "Unset LD_PRELOAD and CAPSAN_LIB_DIR, and set CAPSAN_CACHE_DIR to a folder from which code may run.",
+        ),
+    }
+}
+
+fn cache(cache_dir: Option<&Path>) -> Option<Health> {
+    let stage = Stage::new(&Device::Cpu, true, cache_dir).ok()?;
+    Some(match &stage.cache_trouble {
+        None => Health::Good(format!("{} in {}", wording::size(stage.cache.size()), stage.cache.root().display())),
+        Some(trouble) => Health::Limited(
+            format!("{trouble:#}"),
+            "Every run will rewrite its kernels again. Set CAPSAN_CACHE_DIR to a folder of your own.",
+        ),
+    })
+}
+
+fn nvcc() -> Health {
+    let Some(toolkit) = Toolkit::find() else {
+        return Health::Limited("not found; only .cu files need it".to_owned(), toolkit::REMEDY);
+    };
+    let output = Command::new(&toolkit.nvcc).arg("--version").output().map(|output| output.stdout);
+    let text = String::from_utf8_lossy(output.as_deref().unwrap_or_default());
+    match text.split_once("release ").and_then(|(_, rest)| rest.split(',').next()) {
+        Some(release) => Health::Good(format!("CUDA {release}, {}", toolkit.nvcc.display())),
+        None => Health::Limited(format!("{} does not run", toolkit.nvcc.display()), toolkit::REMEDY),
+    }
+}
+
+fn host_compiler() -> Health {
+    match std::env::var_os("NVCC_CCBIN").map(PathBuf::from).or_else(|| toolkit::on_path("g++".as_ref())) {
+        Some(path) => Health::Good(path.display().to_string()),
+        None => Health::Limited("g++ not found; only .cu files need it".to_owned(), "Install g++, which nvcc runs."),
+    }
+}

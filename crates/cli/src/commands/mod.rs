@@ -1,0 +1,6 @@
+//! The subcommands, each with its options.
+
+pub mod doctor;
+pub mod inspect;
+pub mod instrument;
+pub mod report;

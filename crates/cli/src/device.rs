@@ -1,0 +1,120 @@
+//! Chooses between NVIDIA's driver and the CPU device.
+
+use std::ffi::{CStr, OsStr, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, bail};
+
+/// What the user asked for.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Choice {
+    /// The GPU if there is one, or else the CPU
+    Auto,
+    /// NVIDIA's driver
+    Gpu,
+    /// capsan's CPU device, which runs PTX
+    Cpu,
+}
+
+/// What the program runs on.
+pub enum Device {
+    Gpu { driver: PathBuf },
+    Cpu,
+}
+
+/// NVIDIA's driver, loaded but not initialised.
+pub struct Driver {
+    handle: *mut c_void,
+    pub path: PathBuf,
+}
+
+impl Device {
+    pub fn choose(choice: Choice) -> Result<Self> {
+        match choice {
+            Choice::Cpu => Ok(Device::Cpu),
+            Choice::Gpu => match Driver::load() {
+                Ok(driver) => Ok(Device::Gpu { driver: driver.path }),
+                Err(error) => bail!("{error}\n  Install NVIDIA's driver, or use `--device cpu`."),
+            },
+            Choice::Auto => {
+                let driver = gpu_is_visible().then(Driver::load).and_then(Result::ok);
+                Ok(driver.map_or(Device::Cpu, |driver| Device::Gpu { driver: driver.path }))
+            }
+        }
+    }
+
+    /// Its name in reports.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Device::Gpu { .. } => "gpu",
+            Device::Cpu => "cpu",
+        }
+    }
+}
+
+impl Driver {
+    /// Loads the library that the program itself would get. `cuInit` is left to the program, since it is slow.
+    pub fn load() -> Result<Self> {
+        // SAFETY: the name is a C string. The library stays loaded, so the handle and its symbols stay valid.
+        let handle = unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_LOCAL) };
+        if handle.is_null() {
+            // SAFETY: after a failed `dlopen`, `dlerror` returns a C string.
+            let cause = unsafe { CStr::from_ptr(libc::dlerror()) }.to_string_lossy();
+            bail!("cannot load NVIDIA's driver: {cause}");
+        }
+        let mut driver = Self { handle, path: PathBuf::new() };
+        // SAFETY: `Dl_info` is plain data, and `dladdr` sets its file name to a C string when it succeeds.
+        let name = unsafe {
+            let mut info: libc::Dl_info = std::mem::zeroed();
+            (libc::dladdr(driver.symbol(c"cuInit")?, &mut info) != 0).then(|| CStr::from_ptr(info.dli_fname))
+        };
+        let name = name.ok_or_else(|| anyhow!("cannot tell where libcuda.so.1 was loaded from"))?;
+        driver.path = Path::new(OsStr::from_bytes(name.to_bytes())).canonicalize()?;
+        Ok(driver)
+    }
+
+    /// The newest CUDA version that it supports, as 1000 x major + 10 x minor.
+    pub fn version(&self) -> Result<i32> {
+        self.query(c"cuDriverGetVersion")
+    }
+
+    /// Initialises the driver and counts its devices.
+    pub fn device_count(&self) -> Result<i32> {
+        // SAFETY: this is the signature of `cuInit` in cuda.h.
+        let status =
+            unsafe { std::mem::transmute::<*mut c_void, unsafe extern "C" fn(u32) -> i32>(self.symbol(c"cuInit")?)(0) };
+        if status != 0 {
+            bail!("cuInit failed with error {status}");
+        }
+        self.query(c"cuDeviceGetCount")
+    }
+
+    fn query(&self, name: &CStr) -> Result<i32> {
+        let mut value = 0;
+        // SAFETY: both callers name functions that take one `int*` and return a status.
+        let status = unsafe {
+            std::mem::transmute::<*mut c_void, unsafe extern "C" fn(*mut i32) -> i32>(self.symbol(name)?)(&mut value)
+        };
+        if status != 0 {
+            bail!("{} failed with error {status}", name.to_string_lossy());
+        }
+        Ok(value)
+    }
+
+    fn symbol(&self, name: &CStr) -> Result<*mut c_void> {
+        // SAFETY: the handle is open and the name is a C string.
+        let symbol = unsafe { libc::dlsym(self.handle, name.as_ptr()) };
+        if symbol.is_null() {
+            bail!("libcuda.so.1 has no {}", name.to_string_lossy());
+        }
+        Ok(symbol)
+    }
+}
+
+/// Whether the kernel offers a GPU (natively, under WSL2 or on Tegra) that the user has not hidden.
+pub fn gpu_is_visible() -> bool {
+    let hidden = std::env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|list| list.is_empty() || list.starts_with('-'));
+    let nodes = ["/dev/nvidiactl", "/proc/driver/nvidia/version", "/dev/dxg", "/dev/nvmap"];
+    !hidden && nodes.iter().any(|node| Path::new(node).exists())
+}

@@ -1,0 +1,235 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use capsan_events::Filter;
+use capsan_report::Pattern;
+use clap::builder::BoolishValueParser;
+use clap::{Args, Parser, ValueEnum, ValueHint};
+
+use crate::{commands, device, outputs};
+
+const EXIT_STATUS: &str = "Exit status: 1 if there is a finding; 125 if capsan failed, or if kernels ran and none was \
+                           checked; otherwise the program's own, with 128+N for signal N.";
+
+/// Finds memory bugs in CUDA programs, on a GPU or with none.
+#[derive(Parser)]
+#[command(name = "capsan", version, after_help = EXIT_STATUS, arg_required_else_help = true)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true, args_override_self = true)]
+#[command(disable_help_subcommand = true)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub subcommand: Option<Subcommand>,
+    #[command(flatten)]
+    pub run: Run,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Subcommand {
+    /// Show what can be checked in a binary, library or PTX file, without running it
+    Inspect(commands::inspect::Options),
+    /// Write the checked PTX, with the reason for each check kept or removed
+    Instrument(commands::instrument::Options),
+    /// Merge saved JSON reports, and render them in any format
+    Report(commands::report::Options),
+    /// Check the driver, toolkit and libraries, and give the remedy for each fault
+    Doctor(commands::doctor::Options),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+/// The options for checking a program.
+#[derive(Args)]
+pub struct Run {
+    /// The program, or a .cu file to build, and its arguments
+    #[arg(required = true, num_args = 1.., trailing_var_arg = true)]
+    #[arg(value_name = "PROGRAM", value_hint = ValueHint::CommandWithArguments)]
+    pub command: Vec<OsString>,
+
+    /// Where kernels run
+    #[arg(long, value_enum, default_value = "auto", env = "CAPSAN_DEVICE")]
+    pub device: device::Choice,
+    /// Report device memory that is never freed
+    #[arg(long, value_enum, default_value = "no")]
+    pub leak_check: LeakCheck,
+    /// Stop the program at its first finding
+    #[arg(long)]
+    pub halt: bool,
+    /// Flags for nvcc, when PROGRAM is a .cu file
+    #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
+    pub nvcc_flags: Vec<String>,
+    /// Run the program on the device with no checks
+    #[arg(long, conflicts_with_all = ["json", "sarif", "junit", "html", "require_checked"])]
+    pub no_check: bool,
+
+    #[command(flatten, next_help_heading = "Reports")]
+    pub outputs: outputs::Options,
+    /// Write the text report here instead of to stderr, with the lines that CTest counts
+    #[arg(long, value_name = "FILE")]
+    pub log_file: Option<PathBuf>,
+
+    /// A file of findings to silence
+    #[arg(long, value_name = "FILE", help_heading = SELECTION)]
+    pub suppressions: Vec<PathBuf>,
+    /// Check only kernels whose mangled name holds TEXT; also kns=TEXT, or kne=NAME for a whole name
+    #[arg(long, value_name = "TEXT", value_delimiter = ',', value_parser = filter, help_heading = SELECTION)]
+    pub kernel_name: Vec<Filter>,
+    /// Leave such kernels unchecked
+    #[arg(long, value_name = "TEXT", value_delimiter = ',', value_parser = filter, help_heading = SELECTION)]
+    pub kernel_name_exclude: Vec<Filter>,
+    /// Exit 125 if a kernel whose name holds PATTERN ran unchecked; * matches any text
+    #[arg(long, value_name = "PATTERN", value_parser = containing, help_heading = SELECTION)]
+    pub require_checked: Vec<Pattern>,
+    /// Do not exit 125 when kernels ran and none was checked
+    #[arg(long, help_heading = SELECTION)]
+    pub allow_unchecked: bool,
+
+    /// How device allocations are tracked
+    #[arg(long, value_enum, default_value = "tagged", help_heading = MEMORY)]
+    pub heap: Heap,
+    /// The most freed device memory to hold back, such as 256M
+    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = MEMORY)]
+    pub quarantine: Option<u64>,
+    /// The least space after each allocation; bounds are exact without it
+    #[arg(long, value_name = "SIZE", value_parser = size, default_value = "0", help_heading = MEMORY)]
+    pub padding: u64,
+    /// The cache's folder [default: ~/.cache/capsan]
+    #[arg(long, value_name = "FOLDER", env = "CAPSAN_CACHE_DIR", help_heading = MEMORY)]
+    pub cache_dir: Option<PathBuf>,
+    /// The size to which the cache is trimmed
+    #[arg(long, value_name = "SIZE", value_parser = size, default_value = "2G", help_heading = MEMORY)]
+    #[arg(env = "CAPSAN_CACHE_LIMIT")]
+    pub cache_limit: u64,
+
+    #[command(flatten, next_help_heading = "Accepted from existing CI jobs")]
+    pub peers: PeerOptions,
+}
+
+const SELECTION: &str = "What is checked";
+const MEMORY: &str = "Heap and cache";
+
+/// Options that jobs written for other memory checkers pass.
+#[derive(Args)]
+pub struct PeerOptions {
+    /// Only memcheck
+    #[arg(long, value_parser = tool)]
+    tool: Option<String>,
+    /// Wait for each launch, so that its findings appear before the program goes on
+    #[arg(long, value_name = "yes|no", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "yes")]
+    pub force_blocking_launches: Option<bool>,
+    /// Whether to report on child processes too
+    #[arg(long, value_enum, default_value = "all")]
+    pub target_processes: Targets,
+    /// Always on
+    #[arg(long, value_name = "WHICH")]
+    track_stream_ordered_races: Option<String>,
+    /// Always on
+    #[arg(long, value_name = "yes|no", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    check_device_heap: Option<bool>,
+    /// Always on
+    #[arg(long, value_name = "yes|no", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    check_bulk_copy: Option<bool>,
+    /// Always on
+    #[arg(long, value_name = "yes|no", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    check_warpgroup_mma: Option<bool>,
+    /// Always on: the program's status is passed on
+    #[arg(long, value_name = "yes|no", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    check_exit_code: Option<bool>,
+    /// Always on
+    #[arg(long, value_name = "yes|no", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    nvtx: Option<bool>,
+    /// Always off: errors that CUDA returns are the program's to handle
+    #[arg(long, value_name = "WHICH")]
+    report_api_errors: Option<String>,
+    /// Not needed: capsan waits for the program however long it takes to start
+    #[arg(long, value_name = "SECONDS")]
+    launch_timeout: Option<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum LeakCheck {
+    #[value(aliases = ["yes", "true"])]
+    Full,
+    #[value(alias = "false")]
+    No,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Heap {
+    /// Addresses carry their size class and generation
+    Tagged,
+    /// The driver's own addresses, a range table and a plain quarantine
+    Table,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Targets {
+    All,
+    ApplicationOnly,
+}
+
+impl PeerOptions {
+    /// A remark for each option that asks for something other than what capsan always does.
+    pub fn remarks(&self) -> Vec<String> {
+        let is_off = |value: &Option<String>| value.as_deref().map(|value| matches!(value, "no" | "false"));
+        let checks = [
+            ("track-stream-ordered-races", is_off(&self.track_stream_ordered_races).map(|off| !off)),
+            ("check-device-heap", self.check_device_heap),
+            ("check-bulk-copy", self.check_bulk_copy),
+            ("check-warpgroup-mma", self.check_warpgroup_mma),
+            ("check-exit-code", self.check_exit_code),
+            ("nvtx", self.nvtx),
+        ];
+        let refused = checks.iter().filter(|(_, wanted)| *wanted == Some(false));
+        let mut remarks: Vec<_> = refused.map(|(name, _)| format!("--{name} cannot be turned off")).collect();
+        if is_off(&self.report_api_errors) == Some(false) {
+            remarks.push("--report-api-errors has no effect: capsan reports memory bugs only".to_owned());
+        }
+        remarks
+    }
+}
+
+/// Rewrites `--force-blocking-launches yes` with an `=`. The switch also comes bare, right before the program, so
+/// the parser cannot simply take the next word as its value.
+pub fn join_switch_values(words: impl Iterator<Item = OsString>) -> Vec<OsString> {
+    let mut words: Vec<_> = words.collect();
+    let is_value = |word: &OsString| ["yes", "no", "true", "false"].iter().any(|value| word == value);
+    let switch = words.windows(2).position(|pair| pair[0] == "--force-blocking-launches" && is_value(&pair[1]));
+    // If the words before it already name a program, it is that program's argument.
+    if let Some(at) = switch.filter(|at| Arguments::try_parse_from(&words[..*at]).is_err()) {
+        let value = words.remove(at + 1);
+        words[at].extend(["=".as_ref(), value.as_os_str()]);
+    }
+    words
+}
+
+/// Reads `512`, `64K`, `1.5 GiB` and the like. The units are powers of 1024.
+pub fn size(text: &str) -> Result<u64, String> {
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let unit = text[number.len()..].to_ascii_uppercase();
+    let unit = unit.strip_suffix("IB").or(unit.strip_suffix('B')).unwrap_or(&unit);
+    match (number.trim().parse::<f64>(), ["", "K", "M", "G", "T"].iter().position(|known| *known == unit)) {
+        (Ok(number), Some(power)) if number >= 0.0 => Ok((number * 1024_f64.powi(power as i32)) as u64),
+        _ => Err("expected a size such as 512, 64K, 256M or 2G".to_owned()),
+    }
+}
+
+fn tool(name: &str) -> Result<String, &'static str> {
+    let refusal = "capsan does the job of memcheck only; it has no race, synchronisation or initialisation checks";
+    (name == "memcheck").then(|| name.to_owned()).ok_or(refusal)
+}
+
+fn filter(text: &str) -> Result<Filter, &'static str> {
+    match text.split_once('=').unwrap_or(("kns", text)) {
+        (_, "") => Err("the name is empty"),
+        ("kns" | "kernel_substring", part) => Ok(Filter::Substring(part.to_owned())),
+        ("kne" | "kernel_name", name) => Ok(Filter::Whole(name.to_owned())),
+        _ => Err("expected TEXT, kns=TEXT or kne=NAME"),
+    }
+}
+
+fn containing(text: &str) -> Result<Pattern, String> {
+    Pattern::glob(&format!("*{text}*"))
+}

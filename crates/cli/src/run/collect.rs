@@ -1,0 +1,137 @@
+//! Folds the events of every process into one report, and shows each finding as it arrives.
+
+use std::collections::{BTreeSet, HashMap};
+
+use capsan_events::Event;
+use capsan_report::suppress::Suppressions;
+use capsan_report::{Builder, FailureKind, Finding, render};
+
+use super::identity;
+use super::progress::Progress;
+use super::translate::{self, Doubt, Translator};
+use crate::options::{self, Targets};
+use crate::outputs::Log;
+
+pub struct Collector {
+    pub suppressions: Suppressions,
+    pub progress: Progress,
+    /// The process that capsan started.
+    pub root: u32,
+    /// Whether the first finding ends the run, and whether it has come.
+    pub halts: bool,
+    pub halted: bool,
+    root_only: bool,
+    builder: Builder,
+    log: Log,
+    translator: Translator,
+    processes: HashMap<u32, Process>,
+    /// Findings that no test has been failed for yet: each one's index, and its process's lineage.
+    unclaimed: BTreeSet<(usize, Vec<u32>)>,
+}
+
+#[derive(Default)]
+struct Process {
+    rank: Option<u32>,
+    /// The process and its ancestors below capsan, or nothing if it was gone before they could be read.
+    lineage: Vec<u32>,
+    /// Its findings by id, since a repeat names only that.
+    findings: HashMap<u64, Finding>,
+}
+
+impl Collector {
+    pub fn new(log: Log, options: &options::Run) -> Self {
+        Self {
+            suppressions: Suppressions::default(),
+            progress: Progress::default(),
+            root: 0,
+            halts: options.halt,
+            halted: false,
+            root_only: options.peers.target_processes == Targets::ApplicationOnly,
+            builder: Builder::default(),
+            log,
+            translator: Translator::default(),
+            processes: HashMap::new(),
+            unclaimed: BTreeSet::new(),
+        }
+    }
+
+    pub fn accept(&mut self, id: u32, event: Event) {
+        if self.root_only && id != self.root {
+            return;
+        }
+        let process = self.processes.entry(id).or_default();
+        match event {
+            Event::Started { rank, .. } => {
+                *process = Process { rank, lineage: identity::lineage(id), ..Process::default() };
+            }
+            Event::Finding(_) | Event::Repeat { .. } if self.halted => {}
+            Event::Finding(event) => {
+                let finding = self.translator.finding(&event);
+                let finding = Finding { process: Some(id), ranks: process.rank.into_iter().collect(), ..finding };
+                process.findings.insert(event.id, finding.clone());
+                self.add(id, finding);
+            }
+            Event::Repeat { finding, times, threads } => {
+                if let Some(first) = process.findings.get(&finding).cloned() {
+                    self.add(id, Finding { count: times, threads, ..first });
+                }
+            }
+            Event::Warning(event) => match self.translator.warning(&event) {
+                Doubt::Caveat(caveat) => self.builder.caveat(caveat),
+                Doubt::Warning(warning) => {
+                    if let Some(new) = self.builder.warning(*warning) {
+                        self.log.warning(new);
+                    }
+                }
+            },
+            Event::Rewriting { kernel } => self.progress.begin(id, kernel),
+            Event::Rewritten => self.progress.end(id),
+            Event::InternalError(message) => self.builder.failure(FailureKind::Internal, message),
+            Event::Ended(coverage) => {
+                self.progress.end(id);
+                self.processes.remove(&id);
+                translate::coverage(&coverage, &mut self.builder);
+            }
+        }
+    }
+
+    /// The text of the findings that `process` and its descendants made since it last asked, which was during `test`.
+    pub fn claim(&mut self, process: u32, test: &str) -> String {
+        let theirs = self.unclaimed.extract_if(.., |(_, lineage)| lineage.is_empty() || lineage.contains(&process));
+        let indices: BTreeSet<_> = theirs.map(|(index, _)| index).collect();
+        let style = self.log.style.plain();
+        let mut text = String::new();
+        for index in indices {
+            text += &render::text::finding(&self.builder.findings()[index], &style);
+            self.builder.attribute(index, test);
+        }
+        text
+    }
+
+    /// The processes that use CUDA and have not ended.
+    pub fn processes(&self) -> impl Iterator<Item = u32> {
+        self.processes.keys().copied()
+    }
+
+    /// Whether any twin was built, and so added to the cache.
+    pub fn rewrote(&self) -> bool {
+        self.progress.kernels > 0
+    }
+
+    pub fn finish(mut self) -> (Builder, Log) {
+        self.suppressions.into_uses().for_each(|entry| self.builder.suppression(entry));
+        (self.builder, self.log)
+    }
+
+    fn add(&mut self, id: u32, finding: Finding) {
+        if self.suppressions.silence(&finding) {
+            return self.builder.suppressed(finding);
+        }
+        let index = self.builder.finding(finding, |new| {
+            self.translator.quote(new);
+            self.log.finding(new);
+        });
+        self.unclaimed.insert((index, self.processes[&id].lineage.clone()));
+        self.halted = self.halts;
+    }
+}

@@ -1,0 +1,48 @@
+//! Finds the program and refuses, with the cause, one that cannot work.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use object::{Object, ObjectSymbol, ReadCache};
+
+use crate::toolkit;
+
+/// The file that `name` runs, by the shell's rules.
+pub fn resolve(name: &OsStr) -> Result<PathBuf> {
+    let path = Path::new(name);
+    if name.as_encoded_bytes().contains(&b'/') {
+        return Ok(path.to_owned());
+    }
+    match toolkit::on_path(name) {
+        Some(found) => Ok(found),
+        None if path.is_file() => bail!("cannot run {0}: it is not on PATH\n  Did you mean `./{0}`?", path.display()),
+        None => bail!("cannot run {}: no such program on PATH", path.display()),
+    }
+}
+
+/// Fails for a program that reaches CUDA only through a statically linked runtime, which needs NVIDIA's own driver.
+pub fn require_shared_cudart(program: &Path) -> Result<()> {
+    if has_only_static_cudart(program) == Some(true) {
+        bail!(
+            "{} links the CUDA runtime statically, which cannot run on the CPU device\n  \
+             Rebuild it with `nvcc -cudart shared` (CMake: `-DCMAKE_CUDA_RUNTIME_LIBRARY=Shared`), or run it on a GPU.",
+            program.display()
+        );
+    }
+    Ok(())
+}
+
+fn has_only_static_cudart(program: &Path) -> Option<bool> {
+    let file = ReadCache::new(File::open(program).ok()?);
+    let elf = object::read::elf::ElfFile64::<object::Endianness, _>::parse(&file).ok()?;
+    // nvcc gives this section to every program that registers kernels with the runtime.
+    elf.section_by_name(".nvFatBinSegment")?;
+    let is_cuda = |name: &[u8]| match name {
+        [b'c', b'u', next, ..] if next.is_ascii_uppercase() => true,
+        _ => name.starts_with(b"__cudaRegister"),
+    };
+    let mut imports = elf.dynamic_symbols().filter(ObjectSymbol::is_undefined);
+    Some(!imports.any(|symbol| symbol.name_bytes().is_ok_and(is_cuda)))
+}

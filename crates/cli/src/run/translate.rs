@@ -1,0 +1,269 @@
+//! Turns the runtime's events, with raw addresses and mangled names, into the report's terms.
+
+use std::path::Path;
+
+use capsan_events::{self as events, Accesses, Mode, Permissions, TableReason};
+use capsan_report::{
+    Access, Address, Bounds, Builder, Caveat, CaveatKind, Check, Finding, Frame, Gap, GapKind, HeapCost,
+    KernelCoverage, Kind, Launch, Moment, Object, Operation, Storage, Thread, Warning, WarningKind, names,
+};
+
+use crate::sources::Sources;
+use crate::symbols::{Stack, Symbolizer};
+
+/// Maps each variant of one of the events' enums to its namesake in the report. The two are separate types because
+/// the report's are a stored format, and the events' may change with any build.
+macro_rules! namesake {
+    ($value:expr, $name:ident: $($variant:ident)|+) => {
+        match $value { $(events::$name::$variant => $name::$variant),+ }
+    };
+}
+
+const OPERATIONS: [(Permissions, Operation); 3] = [
+    (Permissions::READ, Operation::Read),
+    (Permissions::WRITE, Operation::Write),
+    (Permissions::ATOMIC, Operation::Atomic),
+];
+
+#[derive(Default)]
+pub struct Translator {
+    symbols: Symbolizer,
+    sources: Sources,
+}
+
+/// What one of the runtime's warnings amounts to.
+pub enum Doubt {
+    Warning(Box<Warning>),
+    Caveat(Caveat),
+}
+
+impl Translator {
+    pub fn finding(&mut self, event: &events::Finding) -> Finding {
+        let kind = namesake!(event.kind, Kind: OutOfBounds | UseAfterFree | UseAfterScope | DoubleFree | InvalidFree
+            | Permission | Misaligned | WildPointer | Leak | HardwareFault);
+        let launch = event.launch.as_ref().map(|launch| self.launch(launch));
+        let call = event.call.as_ref().map(|call| self.moment(call));
+        let frames = match (&call, &launch) {
+            _ if !event.device_frames.is_empty() => self.source_frames(&event.device_frames),
+            (Some(call), _) => call.frames.clone(),
+            (None, Some(launch)) => launch.frames.clone(),
+            (None, None) => Vec::new(),
+        };
+        Finding {
+            count: event.leaked.map_or(1, |(objects, _)| objects),
+            threads: event.threads,
+            leaked_bytes: event.leaked.map(|(_, bytes)| bytes),
+            failed: event.failed.map(|check| {
+                namesake!(check, Check: Bounds | Tag | ExactBound | Permission | Lifetime | StreamOrder | Alignment
+                    | Provenance | Canary | Header | Derivation | Allocator)
+            }),
+            access: event.access.map(|access| Access {
+                operation: operations(access.needs).pop().unwrap_or(Operation::Read),
+                size: access.size,
+                address: access.address.map(Address),
+                alignment: (kind == Kind::Misaligned).then_some(access.align),
+            }),
+            pointer: event.pointer.map(Address),
+            call: call.and_then(|call| call.call),
+            launch,
+            thread: event.thread.map(|(block, thread)| Thread { block, thread }),
+            object: event.object.as_ref().map(|object| self.object(object)),
+            neighbours: event.neighbours.iter().map(|object| self.object(object)).collect(),
+            detail: event.detail.clone(),
+            ..Finding::new(kind, frames)
+        }
+    }
+
+    /// Adds source text. It is a step of its own, since repeats and suppressed findings need none.
+    pub fn quote(&mut self, finding: &mut Finding) {
+        finding.stacks_mut().for_each(|stack| self.sources.quote(stack));
+    }
+
+    pub fn warning(&mut self, event: &events::Warning) -> Doubt {
+        let caveat = |kind, detail| Doubt::Caveat(Caveat { kind, count: 1, detail });
+        let (kind, launch, object, detail) = match event {
+            events::Warning::FreedArgument { launch, pointer, object } => (
+                WarningKind::FreedArgument,
+                Some(launch),
+                Some(object),
+                format!("the argument is {}", Address(*pointer)),
+            ),
+            events::Warning::Stalled { launch, seconds } => {
+                (WarningKind::Stalled, Some(launch), None, format!("it was given {seconds} s"))
+            }
+            events::Warning::FaultsDropped => (WarningKind::FaultsDropped, None, None, String::new()),
+            events::Warning::SharedAllocation { launch, .. } => {
+                return caveat(CaveatKind::SharedAllocation, format!("`{}`", names::short(&launch.kernel)));
+            }
+            events::Warning::PoolNotHooked { framework, reason } => {
+                return caveat(CaveatKind::PoolBounds, format!("{framework}: {reason}"));
+            }
+        };
+        let (kernel, mut frames) = launch.map(|launch| self.launch(launch)).map(|it| (it.kernel, it.frames)).unzip();
+        let mut object = object.map(|object| self.object(object));
+        let life = object.iter_mut().flat_map(|object| object.allocated.iter_mut().chain(&mut object.freed));
+        frames.iter_mut().chain(life.map(|moment| &mut moment.frames)).for_each(|stack| self.sources.quote(stack));
+        let frames = frames.unwrap_or_default();
+        Doubt::Warning(Box::new(Warning { kind, message: String::new(), count: 1, kernel, detail, frames, object }))
+    }
+
+    fn launch(&mut self, launch: &events::Launch) -> Launch {
+        let kernel = names::short(&launch.kernel);
+        let mut frames = self.stack(&launch.stack).frames;
+        // nvcc gives each kernel a host function of the same name, which only forwards the launch.
+        let is_namesake = |frame: &Frame| frame.module.is_some() && frame.function.as_ref() == Some(&kernel);
+        frames.drain(..frames.iter().take_while(|frame| is_namesake(frame)).count());
+        let (grid, block) = launch.shape.unzip();
+        let (symbol, number, in_graph) = (launch.kernel.clone(), launch.number, launch.in_graph);
+        Launch { kernel, symbol, number, grid, block, in_graph, frames }
+    }
+
+    fn object(&mut self, object: &events::Object) -> Object {
+        let freed = object.freed.as_ref().map(|call| self.moment(call));
+        Object {
+            storage: namesake!(object.storage, Storage: Device | Managed | Pinned | Mapped | Pool | SubObject
+                | DeviceHeap | Global | Constant | Shared | DynamicShared | Stack | Parameter | Other),
+            name: object.name.as_deref().map(names::variable),
+            base: Address(object.base),
+            size: object.size,
+            permissions: (object.permissions != Permissions::ALL).then(|| operations(object.permissions)),
+            generation: object.generation,
+            allocated: object.allocated.as_ref().map(|call| self.moment(call)),
+            freed: freed.or_else(|| (!object.live).then(Moment::default)),
+        }
+    }
+
+    fn moment(&mut self, call: &events::Call) -> Moment {
+        let (name, frames) = match self.stack(&call.stack) {
+            host if call.device_frames.is_empty() => (host.call.filter(|_| call.name.starts_with("cu")), host.frames),
+            _ => (None, self.source_frames(&call.device_frames)),
+        };
+        let name = name.or_else(|| Some(call.name.clone()).filter(|name| !name.is_empty()));
+        Moment { call: name, after_launches: Some(call.after_launches), frames }
+    }
+
+    /// Machine frames, and then Python's. Beside those, the interpreter's and frameworks' own frames are noise.
+    fn stack(&mut self, stack: &events::Stack) -> Stack {
+        let mut host = self.symbols.stack(stack.native.iter().map(|frame| (Path::new(&frame.module), frame.offset)));
+        self.sources.classify(&mut host.frames);
+        if !stack.python.is_empty() {
+            let in_interpreter = |frame: &Frame| frame.module.as_deref().is_some_and(is_interpreter);
+            host.frames.truncate(host.frames.iter().position(in_interpreter).unwrap_or(usize::MAX));
+            host.frames.retain(|frame| frame.line.is_some());
+            host.frames.extend(self.source_frames(&stack.python));
+        }
+        host
+    }
+
+    fn source_frames(&mut self, frames: &[events::SourceFrame]) -> Vec<Frame> {
+        let known = |number: u32| (number > 0).then_some(number);
+        let frames = frames.iter().map(|frame| Frame {
+            function: Some(names::short(&frame.function)).filter(|name| !name.is_empty()),
+            file: frame.file.clone(),
+            line: known(frame.line),
+            column: known(frame.column),
+            ptx_line: known(frame.ptx_line),
+            ..Frame::default()
+        });
+        let mut frames: Vec<_> = frames.collect();
+        self.sources.classify(&mut frames);
+        frames
+    }
+}
+
+/// Adds one process's totals to the report.
+pub fn coverage(coverage: &events::Coverage, builder: &mut Builder) {
+    for runs in &coverage.kernels {
+        let launches = runs.launches;
+        let row = match &runs.mode {
+            Mode::Checked { accesses, unchecked, pool_bounds } => {
+                checked(&runs.kernel, accesses, unchecked, *pool_bounds)
+            }
+            Mode::Proved => KernelCoverage { proved_launches: launches, ..row(&runs.kernel) },
+            Mode::Unchecked(why) => {
+                KernelCoverage { unchecked_launches: launches, gap: Some(gap(why)), ..row(&runs.kernel) }
+            }
+        };
+        builder.kernel(KernelCoverage { launches, origin: runs.origin.clone(), ..row });
+    }
+
+    let heap = &coverage.heap;
+    if let Some(reason) = heap.table {
+        let detail = match reason {
+            TableReason::Requested => "--heap table",
+            TableReason::Wsl => "WSL2 cannot reserve the tagged zones",
+            TableReason::NoZones => "the driver did not reserve the tagged zones",
+        };
+        builder.caveat(Caveat { kind: CaveatKind::TableHeap, count: 1, detail: detail.to_owned() });
+    }
+    for (kind, count) in [(CaveatKind::SweptReuse, heap.swept_reuse), (CaveatKind::ForcedReuse, heap.forced_reuse)] {
+        if count > 0 {
+            builder.caveat(Caveat { kind, count, detail: String::new() });
+        }
+    }
+    if heap.allocations > 0 {
+        let seconds = |nanoseconds: u64| nanoseconds as f64 / 1e9;
+        let latency = heap.allocation_latency;
+        builder.heap(HeapCost {
+            seconds: heap.seconds,
+            allocations: heap.allocations,
+            peak_live_bytes: heap.peak_live_bytes,
+            metadata_bytes: heap.metadata_bytes,
+            padding_bytes: heap.padding_bytes,
+            freed_bytes: heap.freed_bytes,
+            peak_quarantine_bytes: heap.peak_quarantine_bytes,
+            mean_quarantine_bytes: heap.mean_quarantine_bytes,
+            sweeps: heap.sweeps.count,
+            sweep_seconds: seconds(heap.sweeps.total_nanoseconds),
+            longest_sweep_seconds: seconds(heap.sweeps.max_nanoseconds),
+            mean_allocation_seconds: seconds(latency.total_nanoseconds) / latency.count.max(1) as f64,
+            longest_allocation_seconds: seconds(latency.max_nanoseconds),
+        });
+    }
+}
+
+/// A kernel's row, with nothing counted yet.
+pub fn row(symbol: &str) -> KernelCoverage {
+    KernelCoverage { kernel: names::short(symbol), symbol: symbol.to_owned(), ..KernelCoverage::default() }
+}
+
+/// The row of a kernel that has a twin. With `in_pool`, its objects may be whole pools.
+pub fn checked(symbol: &str, accesses: &Accesses, unchecked: &[(String, u32)], in_pool: bool) -> KernelCoverage {
+    // An access is proved against its own object, so it is as tightly bounded as a checked one.
+    let (object, pool) = if in_pool { (0, accesses.object) } else { (accesses.object, 0) };
+    let bounds = Bounds {
+        sub_object: accesses.sub_object.into(),
+        object: u64::from(object) + u64::from(accesses.proved),
+        pool: pool.into(),
+        address: accesses.address.into(),
+    };
+    let mut kernel = KernelCoverage { bounds, ..row(symbol) };
+    for (name, count) in unchecked {
+        match name.strip_prefix("call ") {
+            Some(function) => kernel.unchecked_calls.push(names::short(function)),
+            None => *kernel.unchecked_instructions.entry(name.clone()).or_default() += u64::from(*count),
+        }
+    }
+    kernel
+}
+
+fn gap(gap: &events::Gap) -> Gap {
+    let (kind, detail) = match gap {
+        events::Gap::NoPtx => (GapKind::NoPtx, ""),
+        events::Gap::OtherPtx(detail) => (GapKind::OtherPtx, detail.as_str()),
+        events::Gap::BadImage(detail) => (GapKind::Malformed, detail.as_str()),
+        events::Gap::NotRewritten(detail) | events::Gap::NotLoaded(detail) => (GapKind::NotRewritten, detail.as_str()),
+        events::Gap::Filtered => (GapKind::Filtered, ""),
+        events::Gap::UnknownModule => (GapKind::Other, "loaded by a call that capsan does not see"),
+    };
+    Gap { kind, detail: detail.to_owned() }
+}
+
+fn operations(permissions: Permissions) -> Vec<Operation> {
+    OPERATIONS.iter().filter(|(needed, _)| permissions.contains(*needed)).map(|(_, operation)| *operation).collect()
+}
+
+fn is_interpreter(module: &str) -> bool {
+    let name = module.rsplit('/').next().unwrap_or(module);
+    ["python", "libpython", "_ctypes", "libffi"].iter().any(|prefix| name.starts_with(prefix))
+}
