@@ -36,6 +36,8 @@ pub struct Finding {
     pub leaked: Option<(u64, u64)>,
     /// The driver's name for a hardware error.
     pub detail: Option<String>,
+    /// For a hardware error: how many other launches were in flight, and may be the cause instead of `launch`.
+    pub other_suspects: u64,
 }
 
 /// The classes of bug.
@@ -231,6 +233,7 @@ impl Finding {
             neighbours: Vec::new(),
             leaked: None,
             detail: None,
+            other_suspects: 0,
         }
     }
 

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
@@ -14,7 +15,7 @@ use capsan_capability::device::{FaultRecord, FaultRing, RING_RECORDS};
 use capsan_instrument::Twin;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags};
 
 use crate::wire::{self, Message};
 use crate::{Coverage, Event, Finding, Launch, Token};
@@ -63,10 +64,24 @@ impl Listener {
         self.processes.len()
     }
 
+    /// What to wait on, for a caller that has other things to wait for too.
+    pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        let processes = self.processes.iter().map(|process| process.socket.as_fd());
+        std::iter::once(self.socket.as_fd()).chain(processes).collect()
+    }
+
+    /// Lets a process go on after a finding, under [`Settings::halt`](crate::Settings::halt).
+    pub fn resume(&self, id: u32) {
+        for process in self.processes.iter().filter(|process| process.id == id) {
+            // This fails only if the process is gone.
+            let _ = rustix::net::send(&process.socket, &[0], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+        }
+    }
+
     /// Returns all that has been sent so far. If that is nothing, it waits for a message, a signal or `timeout`.
     pub fn poll(&mut self, timeout: Duration) -> Vec<(u32, Event)> {
-        let mut waits = vec![PollFd::new(&self.socket, PollFlags::IN)];
-        waits.extend(self.processes.iter().map(|process| PollFd::new(&process.socket, PollFlags::IN)));
+        let wait = |descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN);
+        let mut waits: Vec<_> = self.descriptors().into_iter().map(wait).collect();
         // Whatever ended the wait, every socket is read without blocking.
         let _ = rustix::event::poll(&mut waits, Timespec::try_from(timeout).ok().as_ref());
 

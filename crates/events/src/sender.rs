@@ -53,6 +53,11 @@ impl Sender {
         self.write(&self.lock(), &Message::Event(event));
     }
 
+    /// Waits until the command calls [`Listener::resume`](crate::Listener::resume), or is gone.
+    pub fn await_resume(&self) {
+        let _ = rustix::io::retry_on_intr(|| rustix::io::read(&self.socket, &mut [0]));
+    }
+
     /// Replaces what the command knows of the heap.
     pub fn send_heap(&self, facts: HeapFacts) {
         self.write(&self.lock(), &Message::Heap(facts));

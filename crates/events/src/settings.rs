@@ -18,6 +18,8 @@ pub struct Settings {
     pub ptxas: Option<PathBuf>,
     /// Report what is still allocated when a context is destroyed or the program ends.
     pub leak_check: bool,
+    /// Stop after each finding until [`Listener::resume`](crate::Listener::resume).
+    pub halt: bool,
     /// Wait for each launch, so that its findings arrive before the program goes on.
     pub blocking_launches: bool,
     /// Leave allocation to the driver, and keep bounds in the range table.
