@@ -53,6 +53,11 @@ impl Class {
         Some(Self { slot_shift, shifted: false })
     }
 
+    /// A wide class that serves this one and several more, for when zones are scarce.
+    pub fn roomy(self) -> Self {
+        Self { slot_shift: self.slot_shift.next_multiple_of(6).clamp(30, 40), shifted: false }
+    }
+
     pub fn is_dense(self) -> bool {
         self.slot_shift < PAGE_SHIFT
     }

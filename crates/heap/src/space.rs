@@ -16,7 +16,7 @@ use crate::{Marks, Options, Statistics};
 
 /// The zones that a process leaves free.
 pub(crate) const ZONES: RangeInclusive<u32> = 1..=42;
-/// Zones kept for classes that no other zone can serve.
+/// At least this many zones are kept for sizes that no other zone can serve.
 const LAST_ZONES: usize = 8;
 /// How many of a group's units are tried against a page of headers, to judge whether it has room.
 const PROBES: u64 = 128;
@@ -186,14 +186,13 @@ impl<P> Space<P> {
         if let Some(unit) = self.next_unit_of(shared, class)? {
             return Ok(unit);
         }
-        let larger: BTreeSet<Class> =
-            self.zones.iter().map(|zone| zone.class).filter(|&other| !class.is_dense() && other > class).collect();
-        if self.claim(shared, class, !class.is_dense() && larger.is_empty())
-            && let Some(unit) = self.next_unit_of(shared, class)?
-        {
-            return Ok(unit);
+        if self.may_claim(shared, class) {
+            self.claim(shared, class);
+        } else if !class.is_dense() && self.zones.iter().all(|zone| zone.class < class) {
+            self.claim(shared, class.roomy());
         }
-        for class in std::iter::once(class).chain(larger) {
+        let serves = |&other: &Class| other == class || !class.is_dense() && other > class;
+        for class in self.zones.iter().map(|zone| zone.class).filter(serves).collect::<BTreeSet<_>>() {
             if let Some(unit) = self.next_unit_of(shared, class)? {
                 return Ok(unit);
             }
@@ -204,29 +203,27 @@ impl<P> Space<P> {
         Err(Error::NoAddresses.into())
     }
 
-    /// Reserves another zone for a class, within the device's share unless nothing else can serve.
-    fn claim(&mut self, shared: &mut Shared<P>, class: Class, needed: bool) -> bool {
-        let options = shared.options;
-        let owned = self.zones.iter().filter(|zone| zone.class == class).count();
-        let limit = match options.ranges_per_class {
+    /// Whether another zone for a class is within the class's limit and the device's share.
+    fn may_claim(&self, shared: &Shared<P>, class: Class) -> bool {
+        let limit = match shared.options.ranges_per_class {
             Some(_) => 1,
             None if class.is_dense() => 2,
             None => 8,
         };
-        let share = (ZONES.count() - LAST_ZONES) / options.devices.max(1) as usize;
-        let plenty = shared.unclaimed.len() > LAST_ZONES && self.zones.len() < share;
-        if owned >= limit || !(plenty || needed && owned == 0) {
-            return false;
-        }
+        let devices = shared.options.devices.max(1) as usize;
+        let share = ZONES.count().saturating_sub(LAST_ZONES.max(2 * devices)) / devices;
+        self.zones.len() < share && self.zones.iter().filter(|zone| zone.class == class).count() < limit
+    }
+
+    fn claim(&mut self, shared: &mut Shared<P>, class: Class) {
         while let Some(number) = shared.unclaimed.pop() {
             if shared.memory.reserve(u64::from(number) << ZONE_SHIFT, ZONE_BYTES) {
                 shared.directory.open(number, class);
-                let turns = class.turns().min(options.ranges_per_class.unwrap_or(u64::MAX)).max(1);
+                let turns = class.turns().min(shared.options.ranges_per_class.unwrap_or(u64::MAX)).max(1);
                 self.zones.push(OwnedZone::new(number, class, turns));
-                return true;
+                return;
             }
         }
-        false
     }
 
     fn next_unit_of(&mut self, shared: &mut Shared<P>, class: Class) -> Result<Option<Unit>, Error> {

@@ -1,0 +1,6 @@
+//! The heap, over a simulated driver.
+
+mod costs;
+mod fake;
+mod lifetimes;
+mod model;
