@@ -106,16 +106,7 @@ impl Writer<'_, '_> {
     fn tables(&self, out: &mut String) {
         for (&file, number) in &self.files {
             let (folder, name) = self.source.files[file];
-            let parts =
-                if folder.is_empty() || name.starts_with(b"/") { [name, b"", b""] } else { [folder, b"/", name] };
-            _ = write!(out, ".file {number} \"");
-            for &byte in parts.into_iter().flatten().take(MAX_NAME_BYTES) {
-                match byte {
-                    b' '..=b'~' if !matches!(byte, b'"' | b'\\') => out.push(byte.into()),
-                    _ => _ = write!(out, "\\{byte:03o}"),
-                }
-            }
-            out.push_str("\"\n");
+            _ = writeln!(out, ".file {number} \"{}\"", escaped_path(folder, name));
         }
         if self.labels.is_empty() {
             return;
@@ -131,6 +122,29 @@ impl Writer<'_, '_> {
         }
         out.push_str("}\n");
     }
+}
+
+/// A path as a PTX string. `ptxas` leaves the compiler's octal escapes as they are, and then splits the path at its
+/// last slash or backslash, which may be in the middle of an escaped character.
+fn escaped_path(folder: &[u8], name: &[u8]) -> String {
+    let separator: &[u8] = match (folder, name) {
+        ([], _) | (_, [b'/', ..]) => return escaped(name.iter()),
+        ([.., b'\\', b'2' | b'3', b'0'..=b'7', b'0'..=b'7'], [b'2', b'0'..=b'7', b'0'..=b'7', ..]) => b"\\",
+        _ => b"/",
+    };
+    escaped(folder.iter().chain(separator).chain(name))
+}
+
+fn escaped<'a>(bytes: impl Iterator<Item = &'a u8>) -> String {
+    let (mut text, mut bytes) = (String::new(), bytes.take(MAX_NAME_BYTES).peekable());
+    while let Some(&byte) = bytes.next() {
+        match byte {
+            b'\\' if bytes.peek().is_some_and(|next| next.is_ascii_digit()) => text.push('\\'),
+            b' '..=b'~' if !matches!(byte, b'"' | b'\\') => text.push(byte.into()),
+            _ => _ = write!(text, "\\{byte:03o}"),
+        }
+    }
+    text
 }
 
 /// Numbers keys from 1, in the order that they are first seen.

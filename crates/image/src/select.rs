@@ -7,6 +7,9 @@ use crate::error::{Error, MAX_UNPACKED_BYTES, Result};
 use crate::fatbin::{self, Entry, Payload};
 use crate::{Arch, Format, Image, Target, Variant, embedded};
 
+/// More architectures than NVIDIA has made, so that a damaged image is not searched for long.
+const MAX_ARCHITECTURES: usize = 64;
+
 /// What an image offers on one device.
 #[derive(Clone, Debug)]
 pub enum Code {
@@ -65,6 +68,24 @@ impl Image<'_> {
             Format::Ptx => Ok(vec![Piece::Text(Payload::plain(self.bytes).to_owned())]),
         };
         Ok(found.map_or_else(Code::Missing, |pieces| Code::Ptx(Source { pieces })))
+    }
+
+    /// PTX for a device that runs no machine code: what [`Image::select`] gives, or else that of the nearest other
+    /// target, older ones first. It may not be what a GPU of that architecture would run.
+    pub fn nearest_ptx(&self, device: Arch) -> Result<Option<Source>> {
+        let mut targets = self.targets()?;
+        for object in &self.objects {
+            targets.append(&mut Image::new(object).targets()?);
+        }
+        let mut others: Vec<_> = targets.iter().map(|target| target.arch).collect();
+        others.sort_by_key(|&arch| (arch > device, arch.0.abs_diff(device.0)));
+        others.dedup();
+        for arch in std::iter::once(device).chain(others.into_iter().take(MAX_ARCHITECTURES)) {
+            if let Code::Ptx(source) = self.select(arch)? {
+                return Ok(Some(source));
+            }
+        }
+        Ok(None)
     }
 }
 

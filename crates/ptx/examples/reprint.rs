@@ -1,4 +1,4 @@
-//! Parses a PTX file and prints it again. The speed of each step goes to stderr.
+//! Parses a PTX file and prints it again. With `--speed` after the file, prints how fast each step is instead.
 
 use std::error::Error;
 use std::io::Write;
@@ -7,13 +7,16 @@ use std::time::{Duration, Instant};
 use capsan_ptx::{Outline, parse};
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let text = std::fs::read_to_string(std::env::args_os().nth(1).ok_or("usage: reprint FILE.ptx")?)?;
+    let text = std::fs::read_to_string(std::env::args_os().nth(1).ok_or("usage: reprint FILE.ptx [--speed]")?)?;
     let module = parse(&text)?;
+    if std::env::args_os().nth(2).is_none() {
+        return Ok(std::io::stdout().write_all(module.to_string().as_bytes())?);
+    }
     let speed = |step: &dyn Fn()| text.len() as f64 / 1e6 / fastest(step).as_secs_f64();
-    eprintln!("outline {:.0} MB/s", speed(&|| drop(Outline::new(&text))));
-    eprintln!("parse {:.0} MB/s", speed(&|| drop(parse(&text))));
-    eprintln!("print {:.0} MB/s", speed(&|| drop(module.to_string())));
-    Ok(std::io::stdout().write_all(module.to_string().as_bytes())?)
+    println!("outline {:.0} MB/s", speed(&|| drop(Outline::new(&text))));
+    println!("parse {:.0} MB/s", speed(&|| drop(parse(&text))));
+    println!("print {:.0} MB/s", speed(&|| drop(module.to_string())));
+    Ok(())
 }
 
 fn fastest(step: &dyn Fn()) -> Duration {

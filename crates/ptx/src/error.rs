@@ -10,8 +10,6 @@ pub const MAX_NESTING: usize = 128;
 pub const MAX_REGISTERS: u32 = 1 << 23;
 /// The most names in one declaration of variables.
 pub const MAX_NAMES: usize = 256;
-/// The most zeros that short rows of nested initialisers may leave implied.
-pub const MAX_IMPLIED_ZEROS: u64 = 1 << 22;
 
 /// A text that is not PTX, or is past a limit.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -55,7 +55,7 @@ impl Outline {
         let (mut entries, mut items) = (Vec::new(), Vec::new());
         while !scanner.at_end() {
             let (start, line) = (scanner.at, scanner.line);
-            scanner.item(&mut Detail::Skim, &mut items).map_err(|error| *error)?;
+            scanner.item(Detail::Skim, &mut items).map_err(|error| *error)?;
             for item in items.drain(..) {
                 let (kind, name) = classify(&item);
                 let name_start = if name.is_empty() { start } else { scanner.offset_of(name) };
@@ -72,8 +72,8 @@ impl Entry {
         let wrong_text = || ParseError { line: self.line, column: 1, cause: "the outline is of another text".into() };
         text.get(self.span.clone()).ok_or_else(wrong_text)?;
         let mut scanner = Scanner::new(text, self.span.start, self.line);
-        let (mut items, mut detail) = (Vec::with_capacity(1), Detail::FULL);
-        scanner.item(&mut detail, &mut items).map_err(|error| *error)?;
+        let mut items = Vec::with_capacity(1);
+        scanner.item(Detail::Full, &mut items).map_err(|error| *error)?;
         let is_this = |item: &Item<'_>| self.name.is_empty() || scanner.offset_of(classify(item).1) == self.name.start;
         items.into_iter().find(is_this).ok_or_else(wrong_text)
     }

@@ -243,6 +243,10 @@ impl Show for Guard {
 impl Show for Address<'_> {
     fn show(&self, function: &Function<'_>, f: &mut Formatter<'_>) -> Result {
         match &self.base {
+            // nvcc writes `+0` after the frame pointer, and under `-G` that assembles to an addition.
+            Base::Reg(reg) if function.group(*reg).name == "%SP" => {
+                write!(f, "[{}+{}]", function.show(reg), self.offset)
+            }
             Base::Reg(reg) => write!(f, "[{}{}]", function.show(reg), Plus(self.offset)),
             Base::Symbol(symbol) => write!(f, "[{}{}]", function.show(symbol), Plus(self.offset)),
             Base::Absolute => write!(f, "[{}]", self.offset),

@@ -2,21 +2,15 @@
 
 use super::constant::Constant;
 use super::{Result, Scanner};
-use crate::{Initial, Linkage, MAX_IMPLIED_ZEROS, MAX_NAMES, MAX_NESTING, Space, Type, Variable};
+use crate::{Initial, Linkage, MAX_NAMES, MAX_NESTING, Space, Type, Variable};
 
 /// How much of an item to read.
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Detail {
     /// Names and extents only.
     Skim,
     /// Everything.
-    Full {
-        /// How many more zeros initialisers may leave implied.
-        zeros_left: u64,
-    },
-}
-
-impl Detail {
-    pub const FULL: Self = Self::Full { zeros_left: MAX_IMPLIED_ZEROS };
+    Full,
 }
 
 impl<'a> Scanner<'a> {
@@ -79,9 +73,9 @@ impl<'a> Scanner<'a> {
     }
 
     /// A list of parameters or results, if one comes next.
-    pub fn parameters(&mut self, detail: &Detail) -> Result<Vec<Variable<'a>>> {
+    pub fn parameters(&mut self, detail: Detail) -> Result<Vec<Variable<'a>>> {
         let mut list = Vec::new();
-        if self.peek() == b'(' && matches!(detail, Detail::Skim) {
+        if self.peek() == b'(' && detail == Detail::Skim {
             self.skim(b'(', b')')?;
         } else if self.eat(b'(') {
             while !self.eat(b')') {
@@ -96,13 +90,13 @@ impl<'a> Scanner<'a> {
     }
 
     /// The names that share `specifiers`, up to the semicolon.
-    pub fn variables(&mut self, specifiers: &Variable<'a>, detail: &mut Detail) -> Result<Vec<Variable<'a>>> {
+    pub fn variables(&mut self, specifiers: &Variable<'a>, detail: Detail) -> Result<Vec<Variable<'a>>> {
         let mut list = Vec::with_capacity(1);
         while list.len() < MAX_NAMES {
             let mut variable = self.declarator(specifiers.clone())?;
             if self.eat(b'=') {
                 match detail {
-                    Detail::Full { zeros_left } => self.initializer(&mut variable, zeros_left)?,
+                    Detail::Full => self.initializer(&mut variable)?,
                     Detail::Skim if self.peek() == b'{' => _ = self.skim(b'{', b'}')?,
                     Detail::Skim => _ = self.initial()?,
                 }
@@ -128,29 +122,23 @@ impl<'a> Scanner<'a> {
         Ok(variable)
     }
 
-    fn initializer(&mut self, variable: &mut Variable<'a>, zeros_left: &mut u64) -> Result<()> {
-        let zero = match variable.ty {
-            Type::F32 => Initial::F32(0),
-            Type::F64 => Initial::F64(0),
-            _ => Initial::Int(0),
-        };
-        let mut rows = Rows { values: Vec::new(), zero, zeros_left };
-        let count = self.row(&variable.shape(), &mut rows)?;
+    fn initializer(&mut self, variable: &mut Variable<'a>) -> Result<()> {
+        let mut values = Vec::new();
+        let count = self.row(&variable.shape(), &mut values)?;
         if let Some(unknown @ 0) = variable.dimensions.first_mut() {
             *unknown = count;
         }
-        variable.initializer = Some(rows.values);
+        variable.initializer = Some(values);
         Ok(())
     }
 
-    /// Reads one level of braces, and gives how many entries it has.
-    fn row(&mut self, shape: &[u64], rows: &mut Rows<'a, '_>) -> Result<u64> {
+    /// Reads one level of braces, and gives how many entries it has. Like `ptxas`, it does not pad a short row.
+    fn row(&mut self, shape: &[u64], values: &mut Vec<Initial<'a>>) -> Result<u64> {
         let Some((&length, inner)) = shape.split_first() else {
-            rows.values.push(self.initial()?);
+            values.push(self.initial()?);
             return Ok(1);
         };
-        let stride = inner.iter().fold(1_u64, |stride, &length| stride.saturating_mul(length));
-        let (start, mut count) = (rows.values.len() as u64, 0_u64);
+        let mut count = 0;
         self.expect(b'{')?;
         while !self.eat(b'}') {
             if count > 0 {
@@ -159,14 +147,7 @@ impl<'a> Scanner<'a> {
             if count == length && length != 0 {
                 return Err(self.error("the initialiser is longer than its array".into()));
             }
-            let implied = count.saturating_mul(stride).saturating_sub(rows.values.len() as u64 - start);
-            if implied > 0 {
-                let too_many =
-                    || self.error(format!("initialisers imply more zeros than the limit of {MAX_IMPLIED_ZEROS}"));
-                *rows.zeros_left = rows.zeros_left.checked_sub(implied).ok_or_else(too_many)?;
-                rows.values.resize(rows.values.len() + implied as usize, rows.zero);
-            }
-            self.row(inner, rows)?;
+            self.row(inner, values)?;
             count += 1;
         }
         Ok(count)
@@ -206,12 +187,6 @@ impl<'a> Scanner<'a> {
         };
         self.expect(b')').map(|()| value)
     }
-}
-
-struct Rows<'a, 'budget> {
-    values: Vec<Initial<'a>>,
-    zero: Initial<'a>,
-    zeros_left: &'budget mut u64,
 }
 
 impl Variable<'_> {

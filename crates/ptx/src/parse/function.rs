@@ -9,7 +9,7 @@ use crate::{
 
 impl<'a> Scanner<'a> {
     /// Reads from `.entry` or `.func`. Skimming leaves the parameters and statements empty.
-    pub fn function(&mut self, linkage: Linkage, detail: &mut Detail) -> Result<Function<'a>> {
+    pub fn function(&mut self, linkage: Linkage, detail: Detail) -> Result<Function<'a>> {
         let line = self.line;
         let is_kernel = self.directive() == "entry";
         let mut attributes = self.attributes()?;
@@ -100,10 +100,10 @@ impl<'a> Scanner<'a> {
     }
 
     fn prototype(&mut self) -> Result<Prototype<'a>> {
-        let results = self.parameters(&Detail::FULL)?;
+        let results = self.parameters(Detail::Full)?;
         self.keyword("_")?;
         let prototype =
-            Prototype { results, parameters: self.parameters(&Detail::FULL)?, attributes: self.attributes()? };
+            Prototype { results, parameters: self.parameters(Detail::Full)?, attributes: self.attributes()? };
         self.expect(b';').map(|()| prototype)
     }
 }
@@ -111,7 +111,7 @@ impl<'a> Scanner<'a> {
 /// A function whose body is being read.
 struct Builder<'a, 's> {
     scanner: &'s mut Scanner<'a>,
-    detail: &'s mut Detail,
+    detail: Detail,
     function: Function<'a>,
     scopes: Scopes<'a>,
     body: Vec<Statement<'a>>,
@@ -122,7 +122,7 @@ impl<'a> Builder<'a, '_> {
         if self.scanner.eat(b';') || self.scanner.at_item() {
             return Ok(self.function);
         }
-        if matches!(self.detail, Detail::Skim) {
+        if self.detail == Detail::Skim {
             self.scanner.skim(b'{', b'}')?;
         } else {
             self.scanner.expect(b'{')?;
@@ -241,7 +241,7 @@ impl<'a> Builder<'a, '_> {
             self.scanner.names("a target")?;
         } else if self.scanner.peek_directive() == "func" {
             // Inline assembly may declare the function that it calls.
-            self.scanner.function(linkage, &mut Detail::Skim)?;
+            self.scanner.function(linkage, Detail::Skim)?;
         } else {
             return self.declaration(linkage);
         }

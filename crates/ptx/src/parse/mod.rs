@@ -19,9 +19,9 @@ pub(crate) type Result<T> = std::result::Result<T, Box<ParseError>>;
 pub fn parse(text: &str) -> std::result::Result<Module<'_>, ParseError> {
     let read = || -> Result<Module<'_>> {
         let (mut scanner, header) = Scanner::module(text)?;
-        let (mut items, mut detail) = (Vec::new(), Detail::FULL);
+        let mut items = Vec::new();
         while !scanner.at_end() {
-            scanner.item(&mut detail, &mut items)?;
+            scanner.item(Detail::Full, &mut items)?;
         }
         Ok(Module { header, items })
     };
@@ -49,7 +49,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// Reads one directive of the module. It gives several items if it declares several variables.
-    pub fn item(&mut self, detail: &mut Detail, items: &mut Vec<Item<'a>>) -> Result<()> {
+    pub fn item(&mut self, detail: Detail, items: &mut Vec<Item<'a>>) -> Result<()> {
         if self.eat(b';') {
             return Ok(());
         }
