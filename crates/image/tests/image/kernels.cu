@@ -7,7 +7,7 @@ __device__ __forceinline__ float outer(const float* p, int i) {
            p[3 * i];
 }
 
-__device__ __noinline__ void store(float* p, int i, float value) {
+static __device__ __noinline__ void store(float* p, int i, float value) {
     p[i] = value;
 }
 
