@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use capsan_capability::{Capability, Permissions, extent};
 
+use crate::Request;
+use crate::device::Placement;
 use crate::geometry::{ALIGNMENT, PAGE, Unit};
 use crate::memory::Handle;
 
@@ -19,6 +21,7 @@ pub struct Allocation<P> {
     /// The complement of the base. History must not look like a stale pointer to the sweep.
     hidden_base: u64,
     size: u64,
+    pub(crate) footprint: u64,
     device: u32,
     flags: AtomicU8,
     pub(crate) unit: Unit,
@@ -54,23 +57,22 @@ pub(crate) mod flag {
     pub const RETIRED: u8 = 16;
 }
 
-/// Whether an object shares its pages. The driver too rounds larger ones up to whole pages.
-pub(crate) fn is_packed(size: u64) -> bool {
-    size <= PAGE / 2
-}
-
-/// The physical bytes that an object takes. A packed one ends with the gap in front of its successor.
-pub(crate) fn footprint(size: u64) -> u64 {
-    if is_packed(size) {
-        (size + BACK_GAP + FRONT_GAP).next_multiple_of(ALIGNMENT)
+/// The physical bytes that an object takes, with `padding` after it.
+///
+/// Up to half a page, it shares its pages and ends with the gap in front of its successor. A larger one is rounded up to
+/// whole pages, as the driver would round it.
+pub(crate) fn footprint(size: u64, padding: u64) -> u64 {
+    if size + padding <= PAGE / 2 {
+        (size + padding.max(BACK_GAP) + FRONT_GAP).next_multiple_of(ALIGNMENT)
     } else {
-        size.next_multiple_of(PAGE)
+        (size + padding).next_multiple_of(PAGE)
     }
 }
 
 impl<P> Allocation<P> {
-    pub(crate) fn new(base: u64, size: u64, device: u32, unit: Unit, storage: Storage, payload: P) -> Self {
-        Self { hidden_base: !base, size, device, flags: AtomicU8::new(0), unit, storage, payload }
+    pub(crate) fn new(request: &Request, footprint: u64, placement: Placement, payload: P) -> Self {
+        let (Request { size, device, .. }, Placement { base, unit, storage }) = (*request, placement);
+        Self { hidden_base: !base, size, footprint, device, flags: AtomicU8::new(0), unit, storage, payload }
     }
 
     /// The address that the program was given.
@@ -107,8 +109,8 @@ impl<P> Allocation<P> {
     pub fn gaps(&self) -> [Range<u64>; 2] {
         let base = self.base();
         let front = FRONT_GAP.min(base % PAGE);
-        let successors = if is_packed(self.size) { FRONT_GAP } else { 0 };
-        [base - front..base, base + self.size..base + footprint(self.size) - successors]
+        let successors = if self.footprint < PAGE { FRONT_GAP } else { 0 };
+        [base - front..base, base + self.size..base + self.footprint - successors]
     }
 
     /// The value of its header. Kernels queued before a free keep their authority until they have ended.

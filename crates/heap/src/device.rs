@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::allocation::{Storage, flag, footprint, is_packed};
+use crate::allocation::{Storage, flag, footprint};
 use crate::arena::Arena;
 use crate::geometry::{Class, PAGE, Unit};
 use crate::memory::{Error, Fence, Handle};
@@ -32,6 +32,7 @@ pub(crate) struct Device<P> {
 }
 
 /// Where a new allocation goes.
+#[derive(Clone, Copy)]
 pub(crate) struct Placement {
     pub base: u64,
     pub unit: Unit,
@@ -77,9 +78,9 @@ impl<P> Device<P> {
     }
 
     pub fn place(&mut self, shared: &mut Shared<P>, request: &Request, now: Instant) -> Result<Placement, Shortage> {
-        let bytes = footprint(request.size);
-        if !is_packed(request.size) {
-            return self.place_whole(shared, bytes, request.queue);
+        let bytes = footprint(request.size, shared.options.padding);
+        if bytes >= PAGE {
+            return self.place_whole(shared, request, bytes);
         }
         let offset = self.take_packed(shared, bytes)?;
         let view = self.view_packed(shared, offset, request.size, now);
@@ -89,7 +90,7 @@ impl<P> Device<P> {
 
     pub fn retire(&mut self, shared: &mut Shared<P>, allocation: &Arc<Allocation<P>>, hold: Option<Hold>) {
         let Some(hold) = hold else { return self.recycle(shared, allocation, false) };
-        self.held_bytes += footprint(allocation.size());
+        self.held_bytes += allocation.footprint;
         self.held.push_back(Held { allocation: Arc::clone(allocation), hold, inherited: false });
     }
 
@@ -102,7 +103,7 @@ impl<P> Device<P> {
             if !held.hold.fence.passed() {
                 waiting += 1;
             } else if let Some(Held { allocation, inherited, .. }) = self.held.remove(waiting) {
-                self.held_bytes -= if inherited { 0 } else { footprint(allocation.size()) };
+                self.held_bytes -= if inherited { 0 } else { allocation.footprint };
                 self.recycle(shared, &allocation, inherited);
             }
         }
@@ -130,7 +131,7 @@ impl<P> Device<P> {
     }
 
     pub fn backing(&self, allocation: &Allocation<P>) -> Backing {
-        let bytes = footprint(allocation.size());
+        let bytes = allocation.footprint;
         match allocation.storage {
             Storage::Packed(offset) => Backing { pieces: self.arena.pieces(offset, bytes), offset: offset % PAGE },
             Storage::Whole(handle) => Backing { pieces: vec![(handle, bytes)], offset: 0 },
@@ -143,11 +144,11 @@ impl<P> Device<P> {
         self.space.page_of(shared.directory, allocation.unit).touch(index);
     }
 
-    fn place_whole(&mut self, shared: &mut Shared<P>, bytes: u64, queue: Option<u64>) -> Result<Placement, Shortage> {
+    fn place_whole(&mut self, shared: &mut Shared<P>, request: &Request, bytes: u64) -> Result<Placement, Shortage> {
         let class = Class::wide(bytes).ok_or(Error::OutOfMemory)?;
         self.poll(shared);
         let placement = |handle, (unit, base)| Placement { base, unit, storage: Storage::Whole(handle) };
-        if let Some((position, handle)) = self.inheritable(bytes, queue) {
+        if let Some((position, handle)) = self.inheritable(request) {
             let view = self.space.map(shared, class, &[(handle, bytes)])?;
             self.held[position].inherited = true;
             self.held_bytes -= bytes;
@@ -159,11 +160,13 @@ impl<P> Device<P> {
     }
 
     /// Memory freed earlier on the same queue, whose users all come before the new allocation's.
-    fn inheritable(&self, bytes: u64, queue: Option<u64>) -> Option<(usize, Handle)> {
-        let queue = Some(queue?);
+    ///
+    /// The size must be the same, because the new gap may be written while the old object is still in use.
+    fn inheritable(&self, request: &Request) -> Option<(usize, Handle)> {
+        let queue = Some(request.queue?);
         self.held.iter().enumerate().rev().find_map(|(position, held)| match held.allocation.storage {
             Storage::Whole(handle) if !held.inherited && held.hold.queue == queue => {
-                (footprint(held.allocation.size()) == bytes).then_some((position, handle))
+                (held.allocation.size() == request.size).then_some((position, handle))
             }
             _ => None,
         })
@@ -200,7 +203,7 @@ impl<P> Device<P> {
                 view => return view,
             }
         }
-        let pieces = self.arena.pieces(offset, footprint(size));
+        let pieces = self.arena.pieces(offset, footprint(size, shared.options.padding));
         let class = Class::wide(pieces.len() as u64 * PAGE).ok_or(Error::OutOfMemory)?;
         self.space.map(shared, class, &pieces)
     }
@@ -248,7 +251,7 @@ impl<P> Device<P> {
         allocation.set(flag::RECYCLED);
         self.touch(shared, allocation);
         self.space.let_go(shared, allocation.unit);
-        let bytes = footprint(allocation.size());
+        let bytes = allocation.footprint;
         match allocation.storage {
             Storage::Packed(offset) => self.arena.give_back(offset, bytes),
             Storage::Whole(_) if inherited => {}

@@ -24,6 +24,8 @@ pub struct Options {
     pub devices: u32,
     /// How much freed physical memory each device keeps for reuse.
     pub quarantine_bytes: u64,
+    /// The least unused space after each allocation.
+    pub padding: u64,
     /// How many small allocations in quick succession get a mapping of their own, with its wide margins.
     pub wide_burst: u32,
     /// Shrinks the address space to this many views for each size class, so that generations wrap soon.
@@ -34,7 +36,14 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { devices: 1, quarantine_bytes: 256 << 20, wide_burst: 256, ranges_per_class: None, sweep: true }
+        Self {
+            devices: 1,
+            quarantine_bytes: 256 << 20,
+            padding: 0,
+            wide_burst: 256,
+            ranges_per_class: None,
+            sweep: true,
+        }
     }
 }
 
@@ -84,13 +93,16 @@ pub struct Heap<M, P> {
 struct State<P> {
     devices: BTreeMap<u32, Device<P>>,
     unclaimed: Vec<u32>,
+    /// The allocations since [`Heap::take_new`], once that has been called.
+    new: Option<Vec<Arc<Allocation<P>>>>,
     meter: Meter,
 }
 
 impl<M: Memory, P> Heap<M, P> {
     /// An empty heap. Zones are reserved as they are needed.
     pub fn new(memory: M, options: Options) -> Self {
-        let state = State { devices: BTreeMap::new(), unclaimed: ZONES.rev().collect(), meter: Meter::new() };
+        let state =
+            State { devices: BTreeMap::new(), unclaimed: ZONES.rev().collect(), new: None, meter: Meter::new() };
         Self {
             memory,
             options,
@@ -111,7 +123,7 @@ impl<M: Memory, P> Heap<M, P> {
     /// # Errors
     /// When memory or addresses have run out, or the driver fails.
     pub fn allocate(&self, request: Request, payload: P) -> Result<Arc<Allocation<P>>, Error> {
-        if request.size >= ZONE_BYTES {
+        if request.size.saturating_add(self.options.padding) >= ZONE_BYTES {
             return Err(Error::OutOfMemory);
         }
         let started = Instant::now();
@@ -167,7 +179,7 @@ impl<M: Memory, P> Heap<M, P> {
         if allocation.set(flag::RETIRED) {
             let mut state = self.state.lock();
             self.lend(&mut state, allocation.device(), |device, shared| device.retire(shared, allocation, hold));
-            state.meter.freed(allocation.size(), footprint(allocation.size()));
+            state.meter.freed(allocation.size(), allocation.footprint);
             state.sample(Instant::now());
         }
     }
@@ -252,9 +264,15 @@ impl<M: Memory, P> Heap<M, P> {
 
     /// Every allocation that has not been freed, in no particular order.
     pub fn live(&self) -> Vec<Arc<Allocation<P>>> {
-        let state = self.state.lock();
-        let pages = state.devices.values().flat_map(|device| &device.space.pages);
-        pages.flat_map(|page| page.entries.iter()).filter(|allocation| allocation.is_live()).collect()
+        self.state.lock().live()
+    }
+
+    /// The live allocations that no earlier call has returned.
+    pub fn take_new(&self) -> Vec<Arc<Allocation<P>>> {
+        let mut state = self.state.lock();
+        let mut new = state.new.replace(Vec::new()).unwrap_or_else(|| state.live());
+        new.retain(|allocation| allocation.is_live());
+        new
     }
 
     /// The physical memory under a live allocation.
@@ -319,8 +337,8 @@ impl<M: Memory, P> Heap<M, P> {
     }
 
     fn register(&self, request: &Request, placement: Placement, payload: P, started: Instant) -> Arc<Allocation<P>> {
-        let Placement { base, unit, storage } = placement;
-        let allocation = Arc::new(Allocation::new(base, request.size, request.device, unit, storage, payload));
+        let (Placement { base, unit, .. }, footprint) = (placement, footprint(request.size, self.options.padding));
+        let allocation = Arc::new(Allocation::new(request, footprint, placement, payload));
         let index = self.directory.zone(unit.zone).class.header_index(base);
         let mut state = self.state.lock();
         let forgotten = self.lend(&mut state, request.device, |device, shared| {
@@ -328,8 +346,15 @@ impl<M: Memory, P> Heap<M, P> {
             page.touch(index);
             page.entries.replace(index, Arc::clone(&allocation))
         });
+        if let Some(new) = &mut state.new {
+            if new.len() == new.capacity() {
+                new.retain(|allocation| allocation.is_live());
+                new.reserve(new.len());
+            }
+            new.push(Arc::clone(&allocation));
+        }
         let now = Instant::now();
-        state.meter.allocated(request.size, footprint(request.size), now - started);
+        state.meter.allocated(request.size, footprint, now - started);
         state.sample(now);
         drop(state);
         drop(forgotten);
@@ -347,7 +372,7 @@ impl<M: Memory, P> Heap<M, P> {
         action: impl FnOnce(&mut Device<P>, &mut Shared<P>) -> T,
     ) -> T {
         self.version.fetch_add(1, Ordering::Release);
-        let State { devices, unclaimed, meter } = state;
+        let State { devices, unclaimed, meter, .. } = state;
         let device = devices.entry(number).or_insert_with(|| Device::new(number, self.options.wide_burst));
         let Self { memory, directory, options, .. } = self;
         action(device, &mut Shared { memory, directory, options, unclaimed, totals: &mut meter.totals })
@@ -355,6 +380,11 @@ impl<M: Memory, P> Heap<M, P> {
 }
 
 impl<P> State<P> {
+    fn live(&self) -> Vec<Arc<Allocation<P>>> {
+        let pages = self.devices.values().flat_map(|device| &device.space.pages);
+        pages.flat_map(|page| page.entries.iter()).filter(|allocation| allocation.is_live()).collect()
+    }
+
     fn sample(&mut self, now: Instant) {
         self.meter.sample(self.devices.values().map(Device::quarantine_bytes).sum(), now);
     }

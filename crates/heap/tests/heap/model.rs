@@ -105,6 +105,7 @@ fn the_heap_agrees_with_a_list_of_blocks() {
             let heap = heap(Options {
                 wide_burst: [0, 8][seed as usize % 2],
                 ranges_per_class: (seed % 3 == 0).then_some(48),
+                padding: [0, 0, 700][seed as usize % 7 % 3],
                 quarantine_bytes: seed % 5 * 8 * MIB,
                 ..Options::default()
             });
