@@ -9,6 +9,7 @@
 
 #include <cuda_runtime.h>
 #include <dlfcn.h>
+#include <sys/resource.h>
 
 #include <cmath>
 #include <cstdint>
@@ -141,7 +142,9 @@ public:
     }
 
     void print() const {
-        std::printf("{\"device_bytes\": %zu, \"buffers\": {", device_bytes_);
+        rusage usage;
+        getrusage(RUSAGE_SELF, &usage);
+        std::printf("{\"host_bytes\": %ld, \"device_bytes\": %zu, \"buffers\": {", usage.ru_maxrss * 1024, device_bytes_);
         for (const Allocation& one : allocations_) {
             std::printf("%s\"%s\": %zu", &one == &allocations_[0] ? "" : ", ", one.name, one.bytes);
         }

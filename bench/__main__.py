@@ -1,0 +1,53 @@
+"""Measure what checking costs. Every result is verified, and the tables go to stdout."""
+
+import argparse
+import fnmatch
+import json
+import shutil
+import sys
+from pathlib import Path
+
+from bench import render
+from bench.measure import Machine
+from tests.support import ROOT, Capsan, Json, Nvcc
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python3 -m bench", description=__doc__)
+    parser.add_argument("--capsan", type=Path, default=ROOT / "target" / "release" / "capsan")
+    parser.add_argument("--device", choices=["gpu", "cpu"], default="gpu" if shutil.which("nvidia-smi") else "cpu")
+    parser.add_argument(
+        "--size", choices=["small", "large"], action="append", help="default: both on a GPU, else small"
+    )
+    parser.add_argument("--only", metavar="GLOB", action="append", help="workloads by name, or `overheads`")
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each kind, whose median is taken")
+    parser.add_argument("--steps", type=int, default=10, help="times that each run launches its kernels")
+    parser.add_argument("--out", type=Path, default=ROOT / "target" / "bench", help="for results.json and chart.svg")
+    options = parser.parse_args()
+    if not options.capsan.exists():
+        parser.error(f"{options.capsan} does not exist: run `cargo build --release`")
+
+    def wanted(name: str) -> bool:
+        return any(fnmatch.fnmatch(name, pattern) for pattern in options.only or ["*"])
+
+    on_gpu = options.device == "gpu"
+    nvcc = Nvcc(cudart="static" if on_gpu else "shared")
+    machine = Machine(Capsan(options.capsan.resolve(), options.device), nvcc, options.rounds, options.steps)
+    results: Json = {"device": options.device, "hardware": machine.describe(), "workloads": []}
+    for workload in machine.workloads():
+        for size in (options.size or ["small", "large"][: 1 + on_gpu]) if wanted(workload.name) else []:
+            row = machine.measure(workload, size)
+            print(workload.name, size, "done" if row else "skipped: the device is too old", file=sys.stderr)
+            results["workloads"] += [row] if row else []
+    if wanted("overheads"):
+        results["overheads"] = machine.overheads()
+
+    options.out.mkdir(parents=True, exist_ok=True)
+    (options.out / "results.json").write_text(json.dumps(results, indent=1))
+    if results["workloads"]:
+        (options.out / "chart.svg").write_text(render.chart(results))
+    print(render.tables(results))
+
+
+if __name__ == "__main__":
+    main()
