@@ -1,4 +1,4 @@
-//! The tree of a module. It borrows from the text, and keeps all that `ptxas` reads, debug directives included.
+//! The tree of a module. It borrows from the text, and keeps all that affects the code or its source lines.
 
 use crate::{Instruction, Space, Type};
 

@@ -116,7 +116,10 @@ impl<'a> Scanner<'a> {
                 return Err(self.too_deep());
             }
             let length = if self.peek() == b']' { 0 } else { self.integer()? };
-            variable.dimensions.push(length.try_into().map_err(|_| self.error("an array length is negative".into()))?);
+            if length < 0 || (length == 0 && !variable.dimensions.is_empty()) {
+                return Err(self.expected("a positive length"));
+            }
+            variable.dimensions.push(length.cast_unsigned());
             self.expect(b']')?;
         }
         Ok(variable)

@@ -233,6 +233,10 @@ impl<'a> Builder<'a, '_> {
             self.body.push(Statement::Location(self.scanner.location()?));
             return Ok(());
         }
+        if self.scanner.eat_directive("loc_intermediate") {
+            // It is dropped with the section that it refers to.
+            return self.scanner.position().map(|_| ());
+        }
         let start = self.scanner.at;
         let linkage = self.scanner.linkage();
         if self.scanner.eat_directive("pragma") {

@@ -53,6 +53,9 @@ impl<'a> Scanner<'a> {
         if self.eat(b';') {
             return Ok(());
         }
+        if self.eat_directive("nv_intermediate_source_section") {
+            return self.skip_intermediate_sources();
+        }
         let start = self.at;
         let linkage = self.linkage();
         let item = if matches!(self.peek_directive(), "entry" | "func") {
@@ -83,6 +86,16 @@ impl<'a> Scanner<'a> {
         };
         items.push(item);
         Ok(())
+    }
+
+    /// The text of a compiler's intermediate forms is only for profilers, and is not kept.
+    fn skip_intermediate_sources(&mut self) -> Result<()> {
+        self.expect(b'{')?;
+        while self.eat_directive("code_block") {
+            self.skip_past(".source_end")?;
+            self.expect(b'}')?;
+        }
+        self.expect(b'}')
     }
 
     fn header(&mut self) -> Result<Header> {

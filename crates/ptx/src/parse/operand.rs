@@ -114,14 +114,9 @@ impl<'a> Scanner<'a> {
     }
 }
 
-/// ISA chapter 10.
+/// Each ISA version adds special registers, so any undeclared `%name` is one unless it looks like a compiler's `%r12`.
 fn is_special(name: &str) -> bool {
     let Some(name) = name.strip_prefix('%') else { return false };
-    let stem = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '_');
-    matches!(stem, "tid" | "ntid" | "ctaid" | "nctaid" | "laneid" | "warpid" | "nwarpid" | "smid" | "nsmid" | "gridid")
-        || matches!(stem, "clusterid" | "nclusterid" | "is_explicit_cluster" | "current_graph_exec" | "pm" | "envreg")
-        || ["cluster_", "lanemask_", "clock", "globaltimer", "reserved_smem_"]
-            .iter()
-            .any(|start| stem.starts_with(start))
-        || stem.ends_with("_smem_size")
+    let stem = name.trim_end_matches(|c: char| c.is_ascii_digit());
+    stem == name || stem.len() > 3 || stem == "pm"
 }

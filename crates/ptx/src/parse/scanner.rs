@@ -205,6 +205,14 @@ impl<'a> Scanner<'a> {
         Err(self.error(format!("this `{}` is never closed", char::from(open))))
     }
 
+    /// Passes over raw text, up to and including `end`.
+    pub fn skip_past(&mut self, end: &str) -> Result<()> {
+        let length = self.rest().find(end).ok_or_else(|| self.error(format!("no `{end}` follows")))?;
+        self.line += self.rest()[..length].bytes().filter(|&byte| byte == b'\n').count() as u32;
+        self.advance_to(self.at + length + end.len());
+        Ok(())
+    }
+
     /// Runs `parse` one level deeper, so that recursion stays within the stack.
     pub fn nested<T>(&mut self, parse: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         if self.depth >= MAX_NESTING {

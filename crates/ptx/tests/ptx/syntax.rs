@@ -118,6 +118,16 @@ fn debug_information_is_kept() {
 }
 
 #[test]
+fn intermediate_sources_are_passed_over() {
+    let sources = ".nv_intermediate_source_section { .code_block { .ir_name: \"tile\" .sourceFileName: 2
+        .source_begin\n#loc = } {{ \"\n.source_end\n} }";
+    let text = format!("{}{sources} .entry last() {{}}", kernel(".loc 1 2 3\n.loc_intermediate 2 4 5\nret;"));
+    let module = parse(&text).unwrap();
+    assert_eq!((module.items.len(), last_function(&module).line), (2, 12));
+    assert_eq!(Outline::new(&text).unwrap().entries.len(), 2);
+}
+
+#[test]
 fn errors_give_their_place_and_cause() {
     for (text, message) in [
         (
@@ -135,6 +145,10 @@ fn errors_give_their_place_and_cause() {
         (
             format!("{HEADER}.entry k() {{ ret;"),
             "line 4, column 18: expected an instruction or `}`, found the end of the text",
+        ),
+        (
+            format!("{HEADER}.global .u8 x[2][] = {{{{1}}}};"),
+            "line 4, column 18: expected a positive length, found `]`",
         ),
         (format!("{HEADER}.globl x;"), "line 4, column 1: unknown directive `.globl`"),
         (
