@@ -64,6 +64,6 @@ fn everything_agrees_with_cuda_h() {
         return;
     };
     let body: String = assertions().iter().map(|fact| format!("static_assert({fact}, \"{fact}\");\n")).collect();
-    write!(compiler.stdin.take().unwrap(), "{PRELUDE}{body}#endif\n").unwrap();
+    writeln!(compiler.stdin.take().unwrap(), "{PRELUDE}{body}#endif").unwrap();
     assert!(compiler.wait().unwrap().success());
 }
