@@ -23,7 +23,10 @@ impl EntryPoint {
 
 /// The exported name that `cuGetProcAddress` picks, or the `CU_GET_PROC_ADDRESS_*` reason for there being none.
 pub fn resolve(base_name: &str, version: i32, per_thread: bool) -> Result<&'static str, u32> {
-    let mut forms = ENTRY_POINTS.iter().filter(|entry| entry.base_name() == base_name).peekable();
+    let mut forms = ENTRY_POINTS
+        .iter()
+        .filter(|entry| entry.name.starts_with(base_name) && entry.base_name() == base_name)
+        .peekable();
     forms.peek().ok_or(CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND)?;
     let newest = forms.rfind(|entry| entry.version <= version).ok_or(CU_GET_PROC_ADDRESS_VERSION_NOT_SUFFICIENT)?;
     Ok(newest.per_thread.filter(|_| per_thread).unwrap_or(newest.name))

@@ -11,6 +11,7 @@
 #[macro_use]
 mod declare;
 
+mod argument;
 mod constants;
 mod device_attributes;
 mod driver;
@@ -21,6 +22,7 @@ mod status;
 mod structs;
 mod table;
 
+pub use argument::{FromC, Ptr};
 pub use constants::*;
 pub use device_attributes::*;
 pub use driver::{Driver, ENTRY_POINTS, EntryPoint, resolve};

@@ -21,6 +21,31 @@ impl CUresult {
         if self.is_ok() { Ok(()) } else { Err(self) }
     }
 
+    /// The usual words for the codes that programs meet and print.
+    pub fn description(self) -> Option<&'static CStr> {
+        Some(match self {
+            Self::SUCCESS => c"no error",
+            Self::INVALID_VALUE => c"invalid argument",
+            Self::OUT_OF_MEMORY => c"out of memory",
+            Self::NOT_INITIALIZED => c"initialization error",
+            Self::INVALID_DEVICE => c"invalid device ordinal",
+            Self::INVALID_CONTEXT => c"invalid device context",
+            Self::NO_BINARY_FOR_GPU => c"no kernel image is available for execution on the device",
+            Self::INVALID_HANDLE => c"invalid resource handle",
+            Self::NOT_FOUND => c"named symbol not found",
+            Self::NOT_READY => c"device not ready",
+            Self::ILLEGAL_ADDRESS => c"an illegal memory access was encountered",
+            Self::LAUNCH_OUT_OF_RESOURCES => c"too many resources requested for launch",
+            Self::ASSERT => c"device-side assert triggered",
+            Self::MISALIGNED_ADDRESS => c"misaligned address",
+            Self::LAUNCH_FAILED => c"unspecified launch failure",
+            Self::NOT_PERMITTED => c"operation not permitted",
+            Self::NOT_SUPPORTED => c"operation not supported",
+            Self::STREAM_CAPTURE_UNSUPPORTED => c"operation not permitted when stream is capturing",
+            _ => return None,
+        })
+    }
+
     /// The name of the enumerator, if CUDA 13.0 has one for this code.
     pub fn name(self) -> Option<&'static CStr> {
         let (name, _) = NAMES.iter().find(|(_, code)| *code == self.0)?;

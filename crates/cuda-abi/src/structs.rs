@@ -281,6 +281,22 @@ c_structs! {
     struct CUtensorMap { opaque: [u64; 16] }
 }
 
+impl CUDA_MEMCPY3D {
+    /// A copy of one row. Each side is a `CU_MEMORYTYPE_*` and an address.
+    pub fn linear((dstMemoryType, to): (u32, u64), (srcMemoryType, from): (u32, u64), len: usize) -> Self {
+        let mut copy = Self { dstMemoryType, srcMemoryType, WidthInBytes: len, Height: 1, Depth: 1, ..Self::default() };
+        match dstMemoryType {
+            CU_MEMORYTYPE_HOST => copy.dstHost = to as *mut c_void,
+            _ => copy.dstDevice = to,
+        }
+        match srcMemoryType {
+            CU_MEMORYTYPE_HOST => copy.srcHost = from as *const c_void,
+            _ => copy.srcDevice = from,
+        }
+        copy
+    }
+}
+
 impl CUmemLocation {
     pub const fn device(id: CUdevice) -> Self {
         Self { type_: CU_MEM_LOCATION_TYPE_DEVICE, id }

@@ -1,0 +1,94 @@
+//! The rest of the public API. Each call is exported, so that a program which links to it starts, and each says its
+//! own name if it is ever made.
+
+use crate::{Result, lacks};
+use capsan_cuda_abi::*;
+
+/// For calls in the table of entry points.
+macro_rules! refuse {
+    ($($name:ident($($type:ty),*);)*) => {$(
+        pub fn $name($(_: $type),*) -> Result {
+            lacks(stringify!($name))
+        }
+    )*};
+}
+
+refuse! {
+    cuGraphConditionalHandleCreate(Ptr<u64>, CUgraph, CUcontext, u32, u32);
+    cuLaunchCooperativeKernelMultiDevice(Ptr<CUDA_LAUNCH_PARAMS>, u32, u32);
+    cuMemPoolExportPointer(Ptr<CUmemPoolPtrExportData>, u64);
+    cuMemPoolExportToShareableHandle(Ptr<c_void>, CUmemoryPool, u32, u64);
+    cuMemPoolImportFromShareableHandle(Ptr<CUmemoryPool>, Ptr<c_void>, u32, u64);
+    cuMemPoolImportPointer(Ptr<u64>, CUmemoryPool, Ptr<CUmemPoolPtrExportData>);
+    cuMemRangeGetAttribute(Ptr<c_void>, usize, u32, u64, usize);
+    cuMemRangeGetAttributes(Ptr<*mut c_void>, Ptr<usize>, Ptr<u32>, usize, u64, usize);
+    cuTensorMapEncodeTiled(
+        Ptr<CUtensorMap>, u32, u32, Ptr<c_void>, Ptr<u64>, Ptr<u64>, Ptr<u32>, Ptr<u32>, u32, u32, u32, u32
+    );
+    cuTensorMapReplaceAddress(Ptr<CUtensorMap>, Ptr<c_void>);
+    cuTensorMapEncodeIm2col(
+        Ptr<CUtensorMap>, u32, u32, Ptr<c_void>, Ptr<u64>, Ptr<u64>, Ptr<i32>, Ptr<i32>, u32, u32, Ptr<u32>, u32, u32,
+        u32, u32
+    );
+    cuTensorMapEncodeIm2colWide(
+        Ptr<CUtensorMap>, u32, u32, Ptr<c_void>, Ptr<u64>, Ptr<u64>, i32, i32, u32, u32, Ptr<u32>, u32, u32, u32, u32,
+        u32
+    );
+}
+
+/// For the others. A C function may ignore the arguments that it is given.
+macro_rules! export_refusals {
+    ($($name:ident)*) => {
+        $(
+            #[unsafe(no_mangle)]
+            extern "C" fn $name() -> CUresult {
+                lacks(stringify!($name)).into()
+            }
+        )*
+
+        /// By the name that `cuGetProcAddress` takes.
+        pub(super) fn address_of(base_name: &str) -> Option<*mut c_void> {
+            const ALL: &[(&str, extern "C" fn() -> CUresult)] = &[$((stringify!($name), $name)),*];
+            let found = ALL.iter().find(|(name, _)| name.split('_').next() == Some(base_name));
+            found.map(|(_, function)| *function as *mut c_void)
+        }
+    };
+}
+
+export_refusals! {
+    cuArray3DCreate_v2 cuArray3DGetDescriptor_v2 cuArrayCreate_v2 cuArrayDestroy cuArrayGetDescriptor_v2
+    cuArrayGetMemoryRequirements cuArrayGetPlane cuArrayGetSparseProperties cuCheckpointProcessCheckpoint
+    cuCheckpointProcessGetRestoreThreadId cuCheckpointProcessGetState cuCheckpointProcessLock cuCheckpointProcessRestore
+    cuCheckpointProcessUnlock cuCoredumpGetAttribute cuCoredumpGetAttributeGlobal cuCoredumpSetAttribute
+    cuCoredumpSetAttributeGlobal cuCtxAttach cuCtxDetach cuCtxFromGreenCtx cuCtxGetDevResource cuCtxGetExecAffinity
+    cuDestroyExternalMemory cuDestroyExternalSemaphore cuDevResourceGenerateDesc cuDevSmResourceSplitByCount
+    cuDeviceGetDevResource cuDeviceGetExecAffinitySupport cuDeviceGetHostAtomicCapabilities cuDeviceGetLuid
+    cuDeviceGetNvSciSyncAttributes cuDeviceGetP2PAtomicCapabilities cuDeviceGetProperties
+    cuDeviceGetTexture1DLinearMaxWidth cuDeviceRegisterAsyncNotification cuDeviceUnregisterAsyncNotification
+    cuExternalMemoryGetMappedBuffer cuExternalMemoryGetMappedMipmappedArray cuFlushGPUDirectRDMAWrites
+    cuFuncSetBlockShape cuFuncSetSharedSize cuGraphAddExternalSemaphoresSignalNode cuGraphAddExternalSemaphoresWaitNode
+    cuGraphExecExternalSemaphoresSignalNodeSetParams cuGraphExecExternalSemaphoresWaitNodeSetParams
+    cuGraphExternalSemaphoresSignalNodeGetParams cuGraphExternalSemaphoresSignalNodeSetParams
+    cuGraphExternalSemaphoresWaitNodeGetParams cuGraphExternalSemaphoresWaitNodeSetParams cuGraphicsMapResources
+    cuGraphicsResourceGetMappedMipmappedArray cuGraphicsResourceGetMappedPointer_v2 cuGraphicsResourceSetMapFlags_v2
+    cuGraphicsSubResourceGetMappedArray cuGraphicsUnmapResources cuGraphicsUnregisterResource cuGreenCtxCreate
+    cuGreenCtxDestroy cuGreenCtxGetDevResource cuGreenCtxGetId cuGreenCtxRecordEvent cuGreenCtxStreamCreate
+    cuGreenCtxWaitEvent cuImportExternalMemory cuImportExternalSemaphore cuLaunch cuLaunchGrid cuLaunchGridAsync
+    cuLibraryGetUnifiedFunction cuLogsCurrent cuLogsDumpToFile cuLogsDumpToMemory cuLogsRegisterCallback
+    cuLogsUnregisterCallback cuMemBatchDecompressAsync cuMemDiscardAndPrefetchBatchAsync cuMemDiscardBatchAsync
+    cuMemGetHandleForAddressRange cuMemMapArrayAsync cuMemPrefetchBatchAsync cuMemcpy3DBatchAsync_v2 cuMemcpyAtoA_v2
+    cuMemcpyAtoD_v2 cuMemcpyAtoHAsync_v2 cuMemcpyAtoH_v2 cuMemcpyDtoA_v2 cuMemcpyHtoAAsync_v2 cuMemcpyHtoA_v2
+    cuMipmappedArrayCreate cuMipmappedArrayDestroy cuMipmappedArrayGetLevel cuMipmappedArrayGetMemoryRequirements
+    cuMipmappedArrayGetSparseProperties cuModuleGetSurfRef cuModuleGetTexRef cuMulticastAddDevice cuMulticastBindAddr
+    cuMulticastBindMem cuMulticastCreate cuMulticastGetGranularity cuMulticastUnbind cuParamSetSize cuParamSetTexRef
+    cuParamSetf cuParamSeti cuParamSetv cuSignalExternalSemaphoresAsync cuStreamGetCtx_v2 cuStreamGetGreenCtx
+    cuSurfObjectCreate cuSurfObjectDestroy cuSurfObjectGetResourceDesc cuSurfRefGetArray cuSurfRefSetArray
+    cuTexObjectCreate cuTexObjectDestroy cuTexObjectGetResourceDesc cuTexObjectGetResourceViewDesc
+    cuTexObjectGetTextureDesc cuTexRefCreate cuTexRefDestroy cuTexRefGetAddressMode cuTexRefGetAddress_v2
+    cuTexRefGetArray cuTexRefGetBorderColor cuTexRefGetFilterMode cuTexRefGetFlags cuTexRefGetFormat
+    cuTexRefGetMaxAnisotropy cuTexRefGetMipmapFilterMode cuTexRefGetMipmapLevelBias cuTexRefGetMipmapLevelClamp
+    cuTexRefGetMipmappedArray cuTexRefSetAddress2D_v3 cuTexRefSetAddressMode cuTexRefSetAddress_v2 cuTexRefSetArray
+    cuTexRefSetBorderColor cuTexRefSetFilterMode cuTexRefSetFlags cuTexRefSetFormat cuTexRefSetMaxAnisotropy
+    cuTexRefSetMipmapFilterMode cuTexRefSetMipmapLevelBias cuTexRefSetMipmapLevelClamp cuTexRefSetMipmappedArray
+    cuWaitExternalSemaphoresAsync
+}

@@ -1,0 +1,61 @@
+//! The CPU device: a `libcuda` that runs PTX on the CPU and behaves as NVIDIA's driver does, refusals included.
+//!
+//! Invariant: this crate knows nothing of checks. capsan's runtime sits in front of it as it does in front of a GPU.
+//!
+//! `exports` turns each entry point into a call of the function of the same name in `api`. Those keep their books in
+//! `state`, and hand `work` to a stream's `queue`, which runs it on a thread of its own against `memory`.
+//!
+//! Locks are taken in this order: the state, an allocator, the address space, an arena. Nothing waits for queued work
+//! while it holds any of them.
+
+mod api;
+mod capture;
+mod code;
+mod context;
+mod event;
+mod exports;
+mod graph;
+mod hardware;
+mod kernel;
+mod memory;
+mod queue;
+mod source;
+mod state;
+mod stream;
+mod table;
+mod transfer;
+mod work;
+
+use capsan_cuda_abi::CUresult;
+use std::io::Write;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+type Result<T = ()> = std::result::Result<T, CUresult>;
+
+/// Fails with `INVALID_VALUE` unless `condition` holds.
+fn valid(condition: bool) -> Result {
+    if condition { Ok(()) } else { Err(CUresult::INVALID_VALUE) }
+}
+
+/// Tells the user what a status code alone cannot.
+fn complain(message: impl std::fmt::Display) {
+    let _ = std::io::stderr().write_all(format!("capsan: CPU device: {message}\n").as_bytes());
+}
+
+/// Refuses something that a GPU would do.
+fn lacks<T>(what: &str) -> Result<T> {
+    complain(format_args!("{what} is not supported"));
+    Err(CUresult::NOT_SUPPORTED)
+}
+
+/// A panic has been reported already, and must not take every later call with it.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A number above zero that is never given twice.
+fn unique_id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
