@@ -54,6 +54,7 @@ fn dispatch() -> Result<u8> {
         Some(Subcommand::Inspect(options)) => commands::inspect::run(&options),
         Some(Subcommand::Instrument(options)) => commands::instrument::run(&options),
         Some(Subcommand::Report(options)) => commands::report::run(&options),
+        Some(Subcommand::Model(options)) => commands::model::run(&options),
         Some(Subcommand::Doctor(options)) => commands::doctor::run(&options),
         Some(Subcommand::Completions { shell }) => {
             let mut script = Vec::new();

@@ -33,6 +33,8 @@ pub enum Subcommand {
     Instrument(commands::instrument::Options),
     /// Merge saved JSON reports, and render them in any format
     Report(commands::report::Options),
+    /// Show the tag and quarantine budgets, predicted and measured
+    Model(commands::model::Options),
     /// Check the driver, toolkit and libraries, and give the remedy for each fault
     Doctor(commands::doctor::Options),
     /// Print a shell's completion script

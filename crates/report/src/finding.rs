@@ -54,6 +54,9 @@ pub struct Finding {
     /// Text from the driver, such as the name of a hardware error.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
+    /// For a hardware fault, how many other launches were in flight, any of which may be the real cause.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub other_suspects: Option<u64>,
     /// The process in which it first happened.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub process: Option<u32>,
@@ -333,6 +336,7 @@ impl Finding {
             object: None,
             neighbours: Vec::new(),
             detail: None,
+            other_suspects: None,
             process: None,
             ranks: BTreeSet::new(),
             test: None,
@@ -354,7 +358,10 @@ impl Finding {
 
     /// The frame to point at: the user's own code if any stack reaches it.
     pub fn shown_frame(&self) -> Option<&Frame> {
-        Frame::shown(&self.frames).or_else(|| Frame::shown(&self.launch.as_ref()?.frames))
+        let own = Frame::shown(&self.frames);
+        let caller = self.launch.as_ref().and_then(|launch| Frame::shown(&launch.frames));
+        let is_users = |frame: &&Frame| frame.line.is_some() && !frame.library;
+        own.filter(is_users).or(caller.filter(is_users)).or(own).or(caller)
     }
 
     /// The address accessed or freed.

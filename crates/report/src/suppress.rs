@@ -214,19 +214,16 @@ fn read_xml(text: &str) -> Result<Vec<Rule>, String> {
     Ok(rules)
 }
 
-/// The XML parser recurses once per level. This count never falls below the true depth.
+/// The XML parser recurses once per level, so depth is limited before it starts.
 fn refuse_deep_xml(text: &str) -> Result<(), String> {
-    let mut open = Vec::new();
-    for tag in text.split('<').skip(1) {
-        let (head, _) = tag.split_once('>').unwrap_or((tag, ""));
-        let name = head.trim_start_matches('/').split_whitespace().next().unwrap_or_default();
-        if head.starts_with('/') {
-            open.pop_if(|innermost| *innermost == name);
-        } else if !head.starts_with(['?', '!']) && !head.ends_with('/') {
-            open.push(name);
-        }
-        if open.len() > DEEPEST_XML {
-            return Err(format!("its elements nest more than {DEEPEST_XML} deep"));
+    let markup = r#"(?s)<!--.*?(-->|$)|<!\[CDATA\[.*?(\]\]>|$)|<\?.*?(\?>|$)|<("[^"<]*"|'[^'<]*'|[^"'<>])*>"#;
+    let mut depth = 0_usize;
+    for tag in regex_lite::Regex::new(markup).expect("the pattern is valid").find_iter(text) {
+        match tag.as_str().as_bytes() {
+            [_, b'/', ..] => depth = depth.saturating_sub(1),
+            [_, b'!' | b'?', ..] | [.., b'/', _] => {}
+            _ if depth == DEEPEST_XML => return Err(format!("its elements nest more than {DEEPEST_XML} deep")),
+            _ => depth += 1,
         }
     }
     Ok(())

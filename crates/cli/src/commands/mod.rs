@@ -3,4 +3,5 @@
 pub mod doctor;
 pub mod inspect;
 pub mod instrument;
+pub mod model;
 pub mod report;

@@ -122,13 +122,13 @@ fn settings(options: &options::Run, listener: &Listener, stage: &Stage) -> Setti
         cache: Some(stage.cache.twins()),
         ptxas: Toolkit::find().and_then(|toolkit| toolkit.ptxas()),
         leak_check: options.leak_check == LeakCheck::Full,
+        halt: options.halt,
         blocking_launches: options.halt || options.peers.force_blocking_launches == Some(true),
         table_heap: options.heap == Heap::Table,
         quarantine_bytes: options.quarantine,
         padding_bytes: options.padding,
         include: options.kernel_name.clone(),
         exclude: options.kernel_name_exclude.clone(),
-        ..Settings::default()
     }
 }
 

@@ -9,7 +9,7 @@ use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use capsan_events::Listener;
+use capsan_events::{Event, Listener};
 use capsan_report::Ending;
 
 use super::collect::Collector;
@@ -19,7 +19,7 @@ use crate::say;
 /// Signals that would end capsan before it had reported. They go to the program instead.
 const PASSED_ON: [i32; 6] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGUSR1, libc::SIGUSR2];
 /// How often the loop wakes by itself, for lines that depend on time.
-const TICK: Duration = Duration::from_millis(5);
+const TICK: Duration = Duration::from_millis(250);
 /// How long processes that outlive the program are waited for silently, or at all after a signal.
 const PATIENCE: Duration = Duration::from_secs(1);
 
@@ -33,7 +33,7 @@ pub fn run(command: Command, mut listener: Listener, folder: &Path, collector: &
     let mut ended: Option<(Ending, Instant)> = None;
     let (mut interrupted, mut announced) = (false, false);
     let ending = loop {
-        let mut descriptors = Vec::new();
+        let mut descriptors = listener.descriptors();
         descriptors.extend([signals.file.as_fd(), control.as_fd()]);
         wait_for(&descriptors);
 
@@ -51,7 +51,11 @@ pub fn run(command: Command, mut listener: Listener, folder: &Path, collector: &
         }
 
         for (process, event) in listener.poll(Duration::ZERO) {
+            let waits_for_verdict = matches!(event, Event::Finding(_));
             collector.accept(process, event);
+            if waits_for_verdict && collector.halts && !collector.halted {
+                listener.resume(process);
+            }
         }
         questions.into_iter().for_each(|question| question.answer(collector));
         collector.progress.tick();

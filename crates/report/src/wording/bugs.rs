@@ -286,7 +286,13 @@ fn help(finding: &Finding) -> Vec<String> {
         true => Some("to see the source line, compile with `-g`"),
         false => None,
     };
-    advice.into_iter().chain(lines).map(str::to_owned).collect()
+    let doubt = finding.other_suspects.map(|launches| {
+        format!(
+            "{} in flight may be the cause instead; --force-blocking-launches tells which",
+            count(launches, "other launch")
+        )
+    });
+    doubt.into_iter().chain(advice.into_iter().chain(lines).map(str::to_owned)).collect()
 }
 
 fn check_meaning(check: Check) -> &'static str {

@@ -1,0 +1,1 @@
+"""capsan is a command. This package holds only its pytest plugin."""
