@@ -225,10 +225,9 @@ impl<M: Memory, P> Heap<M, P> {
         for (&number, device) in &mut state.devices {
             let mut writes = Vec::new();
             device.space.pages.iter_mut().for_each(|page| page.collect(&mut writes));
-            if !writes.is_empty() {
-                self.memory.write(number, &writes)?;
+            if writes.is_empty() || self.memory.write(number, &writes)? {
+                device.space.pages.iter_mut().for_each(|page| page.settle());
             }
-            device.space.pages.iter_mut().for_each(|page| page.settle());
         }
         Ok(())
     }

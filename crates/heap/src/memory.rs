@@ -54,8 +54,8 @@ pub trait Memory: Send + Sync {
     fn release(&self, handle: Handle);
     /// Clears mapped memory, and returns when that is done.
     fn zero(&self, device: u32, address: u64, bytes: u64) -> Result<(), Error>;
-    /// Stores headers, and returns when that is done.
-    fn write(&self, device: u32, writes: &[Write]) -> Result<(), Error>;
+    /// Stores headers, and returns when that is done. False means that the device has no context, so they must wait.
+    fn write(&self, device: u32, writes: &[Write]) -> Result<bool, Error>;
     /// Shows `marks` every word that the program could still use as a pointer. False means that it could not.
     fn scan(&self, marks: &mut Marks) -> bool;
 }

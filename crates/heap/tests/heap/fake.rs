@@ -128,7 +128,7 @@ impl Memory for Fake {
         Ok(())
     }
 
-    fn write(&self, device: u32, writes: &[Write]) -> Result<(), Error> {
+    fn write(&self, device: u32, writes: &[Write]) -> Result<bool, Error> {
         let mut machine = self.0.lock();
         machine.writes += writes.len() as u64;
         for write in writes {
@@ -137,7 +137,7 @@ impl Memory for Fake {
                 machine.headers.insert(place, header);
             }
         }
-        Ok(())
+        Ok(true)
     }
 
     fn scan(&self, marks: &mut Marks) -> bool {
