@@ -43,6 +43,8 @@ pub struct Backing {
 pub(crate) enum Storage {
     /// At this offset in the device's arena.
     Packed(u64),
+    /// At this offset in the nursery.
+    Nursery(u64),
     /// In pages of its own.
     Whole(Handle),
 }

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use crate::allocation::{Storage, flag, footprint};
 use crate::arena::Arena;
-use crate::geometry::{Class, PAGE, Unit};
+use crate::geometry::{Class, NURSERY_BYTES, PAGE, Unit};
 use crate::memory::{Error, Fence, Handle};
+use crate::nursery::Nursery;
 use crate::space::{Shared, Shortage, Space};
 use crate::{Allocation, Backing, Hold, Quarantine, Request};
 
@@ -19,9 +20,9 @@ const MANY_VIEWS: usize = 4096;
 const POLLED_FENCES: usize = 16;
 
 pub(crate) struct Device<P> {
-    number: u32,
     pub space: Space<P>,
     arena: Arena,
+    nursery: Nursery,
     /// The unmapped handles of large allocations.
     spare: Quarantine<Handle>,
     held: VecDeque<Held<P>>,
@@ -65,9 +66,9 @@ struct OpenView {
 impl<P> Device<P> {
     pub fn new(number: u32, wide_credit: u32) -> Self {
         Self {
-            number,
             space: Space::new(number),
             arena: Arena::default(),
+            nursery: Nursery::default(),
             spare: Quarantine::new(u64::MAX),
             held: VecDeque::new(),
             held_bytes: 0,
@@ -82,8 +83,13 @@ impl<P> Device<P> {
         if bytes >= PAGE {
             return self.place_whole(shared, request, bytes);
         }
+        // A wide view gives margins of megabytes but costs a mapping, so small objects get one only at a limited rate.
+        let wide = self.spend_wide_credit(shared.options.wide_burst, now);
+        if !wide && let Some(placed) = self.place_in_nursery(shared, request.size) {
+            return placed;
+        }
         let offset = self.take_packed(shared, bytes)?;
-        let view = self.view_packed(shared, offset, request.size, now);
+        let view = self.view_packed(shared, offset, request.size, wide);
         let (unit, start) = view.inspect_err(|_| self.arena.give_back(offset, bytes))?;
         Ok(Placement { base: start + offset % PAGE, unit, storage: Storage::Packed(offset) })
     }
@@ -115,25 +121,27 @@ impl<P> Device<P> {
 
     /// Gives the driver all the freed memory that it can have without waiting, and returns whether there was any.
     pub fn trim(&mut self, shared: &mut Shared<P>) -> bool {
-        let before = self.reclaimable();
+        let before = (self.held.len(), self.quarantine_bytes() + self.arena.run_bytes());
         self.poll(shared);
         self.arena.end_run();
+        self.nursery.trim(&mut self.space, shared);
         self.shrink_to(shared, 0);
-        self.reclaimable() < before
+        (self.held.len(), self.quarantine_bytes()) < before
     }
 
     pub fn quarantine_bytes(&self) -> u64 {
-        self.spare.bytes() + self.arena.free_bytes() + self.held_bytes
+        self.spare.bytes() + self.arena.free_bytes() + self.nursery.free_bytes() + self.held_bytes
     }
 
     pub fn reclaimable(&self) -> u64 {
-        self.quarantine_bytes() + self.arena.run_bytes()
+        self.quarantine_bytes() + self.arena.run_bytes() - self.nursery.pinned_bytes()
     }
 
     pub fn backing(&self, allocation: &Allocation<P>) -> Backing {
         let bytes = allocation.footprint;
         match allocation.storage {
             Storage::Packed(offset) => Backing { pieces: self.arena.pieces(offset, bytes), offset: offset % PAGE },
+            Storage::Nursery(offset) => Backing { pieces: self.nursery.pieces(), offset },
             Storage::Whole(handle) => Backing { pieces: vec![(handle, bytes)], offset: 0 },
         }
     }
@@ -154,7 +162,7 @@ impl<P> Device<P> {
             self.held_bytes -= bytes;
             return Ok(placement(handle, view));
         }
-        let handle = self.spare.take(bytes).map_or_else(|| shared.memory.create(self.number, bytes), Ok)?;
+        let handle = self.spare.take(bytes).map_or_else(|| shared.memory.create(self.space.device, bytes), Ok)?;
         let view = self.space.map(shared, class, &[(handle, bytes)]).inspect_err(|_| shared.memory.release(handle))?;
         Ok(placement(handle, view))
     }
@@ -172,6 +180,25 @@ impl<P> Device<P> {
         })
     }
 
+    /// `None` leaves the object to the arena.
+    fn place_in_nursery(&mut self, shared: &mut Shared<P>, size: u64) -> Option<Result<Placement, Shortage>> {
+        if shared.options.quarantine_bytes < NURSERY_BYTES || shared.options.padding > 0 {
+            return None;
+        }
+        let class = self.nursery.class_for(size).or_else(|| {
+            Class::nursery(size)?;
+            self.poll(shared);
+            self.nursery.class_for(size)
+        })?;
+        match self.nursery.place(&mut self.space, shared, class, size) {
+            Ok((unit, at)) => {
+                Some(Ok(Placement { base: class.start_of(unit) + at, unit, storage: Storage::Nursery(at) }))
+            }
+            Err(Shortage::Other(Error::OutOfMemory | Error::NoAddresses)) => None,
+            Err(shortage) => Some(Err(shortage)),
+        }
+    }
+
     fn take_packed(&mut self, shared: &mut Shared<P>, bytes: u64) -> Result<u64, Error> {
         if let Some(offset) = self.arena.take(bytes) {
             return Ok(offset);
@@ -180,26 +207,24 @@ impl<P> Device<P> {
         if let Some(offset) = self.arena.take_from_new_run(bytes, false) {
             return Ok(offset);
         }
-        let page = self.spare.take(PAGE).map_or_else(|| shared.memory.create(self.number, PAGE), Ok);
+        let page = self.spare.take(PAGE).map_or_else(|| shared.memory.create(self.space.device, PAGE), Ok);
         let failure = page.map(|handle| self.arena.add_page(handle)).err();
         self.arena.take_from_new_run(bytes, true).ok_or(failure.unwrap_or(Error::OutOfMemory))
     }
 
     /// Finds a view of a packed object, and returns the address of its first page.
-    ///
-    /// A wide view gives margins of megabytes but costs a mapping, so small objects get one only at a limited rate.
     fn view_packed(
         &mut self,
         shared: &mut Shared<P>,
         offset: u64,
         size: u64,
-        now: Instant,
+        wide: bool,
     ) -> Result<(Unit, u64), Shortage> {
         if let Some(class) = Class::dense(offset % PAGE, size)
-            && !self.spend_wide_credit(shared.options.wide_burst, now)
+            && !wide
         {
             match self.view_densely(shared, class, offset) {
-                Err(Shortage::Other(Error::NoAddresses)) => {}
+                Err(Shortage::Other(Error::NoAddresses | Error::OutOfMemory)) => {}
                 view => return view,
             }
         }
@@ -249,11 +274,13 @@ impl<P> Device<P> {
 
     fn recycle(&mut self, shared: &mut Shared<P>, allocation: &Allocation<P>, inherited: bool) {
         allocation.set(flag::RECYCLED);
+        self.nursery.note_free(allocation.size());
         self.touch(shared, allocation);
         self.space.let_go(shared, allocation.unit);
         let bytes = allocation.footprint;
         match allocation.storage {
             Storage::Packed(offset) => self.arena.give_back(offset, bytes),
+            Storage::Nursery(offset) => self.nursery.give_back(offset),
             Storage::Whole(_) if inherited => {}
             Storage::Whole(handle) if bytes > shared.options.quarantine_bytes => shared.memory.release(handle),
             Storage::Whole(handle) => {
@@ -264,7 +291,7 @@ impl<P> Device<P> {
     }
 
     fn shrink_to(&mut self, shared: &Shared<P>, budget: u64) {
-        while self.spare.bytes() + self.arena.free_bytes() > budget {
+        while self.spare.bytes() + self.arena.free_bytes() + self.nursery.free_bytes() > budget {
             if let Some((page, handle)) = self.arena.remove_empty_page() {
                 if page == self.pass.offset / PAGE {
                     self.end_pass(shared);

@@ -127,11 +127,15 @@ impl<M: Memory, P> Heap<M, P> {
             return Err(Error::OutOfMemory);
         }
         let started = Instant::now();
-        let (mut swept, mut forced) = (!self.options.sweep, false);
+        let (mut trimmed, mut swept, mut forced) = (false, !self.options.sweep, false);
         loop {
             match self.with_device(request.device, |device, shared| device.place(shared, &request, started)) {
                 Ok(placement) => return Ok(self.register(&request, placement, payload, started)),
-                Err(Shortage::Other(Error::OutOfMemory)) if self.trim(request.device) => {}
+                Err(Shortage::Other(Error::OutOfMemory)) if !trimmed => {
+                    self.with_device(request.device, Device::trim);
+                    trimmed = true;
+                }
+                Err(Shortage::Other(Error::OutOfMemory)) if self.await_oldest_fence(request.device) => {}
                 Err(Shortage::Other(error)) => return Err(error),
                 Err(Shortage::Retired(_)) if !swept => {
                     self.sweep();
@@ -288,13 +292,7 @@ impl<M: Memory, P> Heap<M, P> {
     ///
     /// Returns false when none is left. Until then, a call that ran out of memory is worth another try.
     pub fn trim(&self, device: u32) -> bool {
-        if self.with_device(device, Device::trim) {
-            return true;
-        }
-        let Some(fence) = self.with_device(device, |device, _| device.oldest_fence()) else { return false };
-        fence.wait();
-        self.with_device(device, Device::trim);
-        true
+        self.with_device(device, Device::trim) || self.await_oldest_fence(device)
     }
 
     /// The bytes that the heap has taken from a device and could still give to the program.
@@ -333,6 +331,13 @@ impl<M: Memory, P> Heap<M, P> {
         let mut state = self.state.lock();
         state.sample(Instant::now());
         state.meter.read()
+    }
+
+    fn await_oldest_fence(&self, device: u32) -> bool {
+        let Some(fence) = self.with_device(device, |device, _| device.oldest_fence()) else { return false };
+        fence.wait();
+        self.with_device(device, Device::trim);
+        fence.passed()
     }
 
     fn register(&self, request: &Request, placement: Placement, payload: P, started: Instant) -> Arc<Allocation<P>> {

@@ -7,7 +7,7 @@
 //! | Term | Meaning |
 //! |---|---|
 //! | Slot | The addresses that belong to one allocation: its bytes, and a margin on each side |
-//! | View | One mapping of physical memory. A *wide* view holds one slot, a *dense* one a page of small slots |
+//! | View | One mapping of physical memory. A *wide* view holds one slot, a *dense* one many small slots |
 //! | Unit | The addresses that one view takes from its zone, and that a sweep gives back together |
 //!
 //! Invariant: this crate knows nothing of CUDA. It keeps no plain copy of a freed address, so a sweep of host memory
@@ -24,6 +24,7 @@ mod headers;
 mod heap;
 mod marks;
 mod memory;
+mod nursery;
 mod quarantine;
 mod space;
 mod statistics;

@@ -16,7 +16,7 @@ impl Marks {
         let mut layout = [0; ZONE_COUNT];
         let mut units = 0;
         for (zone, class) in zones {
-            layout[zone as usize] = units << 8 | u64::from(class.unit_shift());
+            layout[zone as usize] = units << 8 | u64::from(class.unit_shift);
             units += class.units();
         }
         Self { layout, named: vec![0; units as usize] }

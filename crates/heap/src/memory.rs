@@ -32,7 +32,7 @@ pub struct Write {
 pub trait Fence: Send + Sync {
     /// Whether the work before it has ended. This does not block.
     fn passed(&self) -> bool;
-    /// Blocks until it has. The heap calls this only when memory has run out, and with no lock held.
+    /// Blocks until it has, if that is possible now. The heap calls this only when memory has run out, and with no lock held.
     fn wait(&self);
 }
 

@@ -46,7 +46,7 @@ impl From<Error> for Shortage {
 }
 
 pub(crate) struct Space<P> {
-    device: u32,
+    pub device: u32,
     /// The device and the peers that may reach its memory.
     pub accessors: Vec<u32>,
     pub pages: Vec<HeaderPage<P>>,

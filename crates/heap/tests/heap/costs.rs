@@ -31,15 +31,15 @@ fn assert_frugal(name: &str, sizes: impl Iterator<Item = u64>) {
 
 #[test]
 fn a_recurring_small_size_shares_its_mappings() {
-    for size in [4, 256, 1024, 4096, 8192] {
+    for size in [4, 256, 1024, 2048, 4096, 16 << 10, 64 << 10, 100_000, 256 << 10] {
         assert!(recurring(size) < 2.3);
     }
 }
 
 #[test]
-fn a_recurring_middling_size_costs_less_than_a_mapping_or_two() {
-    for size in [16 << 10, 64 << 10, 256 << 10, MIB] {
-        assert!(recurring(size) < 130.0);
+fn a_recurring_middling_size_costs_an_eighth_of_a_mapping() {
+    for size in [MIB / 2, MIB] {
+        assert!(recurring(size) < 8.5);
     }
 }
 

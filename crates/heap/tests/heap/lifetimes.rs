@@ -54,9 +54,12 @@ fn a_named_range_survives_thousands_of_wraps_and_the_others_are_reused() {
 
 #[test]
 fn dense_views_are_swept_too() {
-    let heap = shrunken(0, true);
-    assert!(!stale_pointer_revives(&heap, 30_000, 10_000));
-    assert!(heap.statistics().sweeps > 50 && heap.statistics().forced_reuse == 0);
+    for size in [2000, 200_000] {
+        let heap = shrunken(0, true);
+        (0..100).for_each(|_| free(&heap, &allocate(&heap, size)));
+        assert!(!stale_pointer_revives(&heap, size, 40_000));
+        assert!(heap.statistics().sweeps > 10 && heap.statistics().forced_reuse == 0);
+    }
 }
 
 #[test]
@@ -151,6 +154,13 @@ fn the_quarantine_is_given_back_before_memory_runs_out() {
     assert!(gate.passed());
     assert_eq!(heap.allocate(request(1), ()).err(), Some(Error::OutOfMemory));
     assert_eq!(heap.allocate(request(u64::MAX), ()).err(), Some(Error::OutOfMemory));
+}
+
+#[test]
+fn a_device_with_no_room_for_headers_is_full() {
+    let heap = heap(Options::default());
+    heap.memory().0.lock().capacity = Some(2 * MIB);
+    assert_eq!(heap.allocate(request(1), ()).err(), Some(Error::OutOfMemory));
 }
 
 #[test]

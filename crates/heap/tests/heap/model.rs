@@ -110,6 +110,9 @@ fn the_heap_agrees_with_a_list_of_blocks() {
                 ..Options::default()
             });
             heap.memory().0.lock().capacity = (seed % 4 == 0).then_some(48 * MIB);
+            for size in [3000, 40_000, MIB].repeat(seed as usize % 5 / 3 * 80) {
+                free(&heap, &allocate(&heap, size));
+            }
             let mut model = Model::default();
             while !random.is_empty() {
                 model.step(&heap, random)?;
