@@ -42,7 +42,10 @@ impl Work {
     pub fn run(self, context: &Arc<Context>) {
         let outcome = match self {
             Self::Nothing | Self::Hold(_) => Ok(()),
-            Self::Release(memory) => Ok(drop(memory.take())),
+            Self::Release(memory) => {
+ drop(memory.take());
+ Ok(())
+ }
             Self::Stamp(time, interprocess) => {
                 time.get_or_init(Instant::now);
                 if let Some((record, counters)) = interprocess {

@@ -1,0 +1,100 @@
+"""The CUDA APIs behave alike on a GPU and on the CPU device, and capsan in front of either changes nothing."""
+
+import signal
+
+import pytest
+from support import TESTS
+
+RUNTIME = TESTS / "device" / "runtime_api.cu"
+DRIVER = TESTS / "device" / "driver_api.cpp"
+
+# Correct programs: these must pass with and without checks.
+CORRECT = {
+    RUNTIME: """properties_match_attributes last_error copies_and_fills pageable_source_is_read_before_the_call_returns
+        module_variables kinds_of_memory default_streams events free_waits_for_running_work stream_ordered_pool
+        launch_limits cooperative_launch cluster_launch captured_graph capture_refusals graph_built_by_hand
+        reset_starts_afresh threads_share_a_context memory_shared_with_another_process""",
+    DRIVER: """contexts entry_points_are_the_exported_symbols kernel_in_place_of_a_function arguments_in_one_buffer
+        linked_at_run_time mapped_memory stream_waits_for_a_value loading_waits_and_mapping_does_not
+        capture_survives_loading_and_mapping""",
+}
+
+# What a bare device does with a wrong program, and with addresses that capsan would take for itself.
+BARE = {
+    RUNTIME: "fault_is_sticky",
+    DRIVER: "allocations_are_packed_and_reused hints_are_only_hints read_only_mapping_faults misaligned_store_faults",
+}
+
+
+def scenarios(*tables):
+    pairs = [(source, name) for table in tables for source, names in table.items() for name in names.split()]
+    return pytest.mark.parametrize(("source", "scenario"), pairs, ids=[name for _, name in pairs])
+
+
+@scenarios(CORRECT, BARE)
+def test_bare_device(capsan, nvcc, source, scenario):
+    run = capsan.native(nvcc.build(source), scenario)
+    assert run.status == 0, run
+
+
+@scenarios(CORRECT)
+def test_checks_change_nothing(capsan, nvcc, source, scenario):
+    capsan.run(nvcc.build(source), scenario).assert_clean()
+
+
+def test_kernel_output_takes_its_turn(capsan, nvcc):
+    run = capsan.native(nvcc.build(RUNTIME), "output_keeps_its_order")
+    assert run.stdout.splitlines() == ["before", "kernel 1", "kernel 2", "after"], run
+
+
+def test_failed_assertion_is_printed(capsan, nvcc):
+    run = capsan.native(nvcc.build(RUNTIME), "failed_assertion")
+    assert run.status == 0 and "Assertion `number == 1` failed" in run.stderr, run
+
+
+def test_host_cannot_read_device_memory(capsan, nvcc):
+    run = capsan.native(nvcc.build(RUNTIME), "host_reads_device_memory")
+    assert run.status in (-signal.SIGSEGV, 128 + signal.SIGSEGV), run
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("source", "scenario", "env", "also_checked"),
+    [
+        (RUNTIME, "two_devices", {"CAPSAN_CPU_DEVICES": "2"}, True),
+        (RUNTIME, "memory_runs_out", {"CAPSAN_CPU_MEMORY": str(256 << 20)}, True),
+        (RUNTIME, "peer_memory_needs_access", {"CAPSAN_CPU_DEVICES": "2"}, False),
+        (DRIVER, "high_addresses_are_refused", {"CAPSAN_CPU_NO_HIGH_ADDRESSES": "1"}, False),
+        (DRIVER, "too_many_registers", {}, False),
+        (DRIVER, "untouched_memory_is_free", {}, False),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_cpu_device_settings_and_limits(capsan, nvcc, source, scenario, env, also_checked):
+    run = capsan.native(nvcc.build(source), scenario, env=env)
+    assert run.status == 0, run
+    if also_checked:
+        capsan.run(nvcc.build(source), scenario, env=env).assert_clean()
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("source", "scenario", "env", "message"),
+    [
+        (RUNTIME, "asks_for_an_array", {}, "cudaMallocArray is not supported"),
+        (DRIVER, "loads_malformed_ptx", {}, "cannot load PTX"),
+        (RUNTIME, "last_error", {"CAPSAN_CPU_DEVICES": "many"}, "CAPSAN_CPU_DEVICES must be a number from 1 to 8"),
+    ],
+    ids=["missing call", "malformed PTX", "bad setting"],
+)
+def test_refusals_name_their_cause(capsan, nvcc, source, scenario, env, message):
+    run = capsan.native(nvcc.build(source), scenario, env=env)
+    assert message in run.stderr, run
+
+
+@pytest.mark.cpu
+def test_instruction_counts_are_appended(capsan, nvcc, tmp_path):
+    counts = tmp_path / "counts file"
+    for _ in range(2):
+        capsan.native(nvcc.build(DRIVER), "arguments_in_one_buffer", env={"CAPSAN_CPU_COUNTS": str(counts)})
+    assert counts.read_text() == "put 5\n" * 2
