@@ -232,7 +232,7 @@ impl Capability {
     fn check_alive(self) -> Result<(), Violation> {
         if self.has(extent::DEAD) {
             Err(Violation::Lifetime)
-        } else if self.has(extent::UNKNOWN) || self == Self::ABSENT {
+        } else if self.has(extent::UNKNOWN) || self.extent == 0 {
             Err(Violation::Wild)
         } else {
             Ok(())

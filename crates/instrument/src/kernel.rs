@@ -4,13 +4,15 @@
 
 use std::ops::Range;
 
-use capsan_capability::{Capability, Demand, Permissions, Window, extent};
+use capsan_capability::{Capability, Permissions, extent};
 use serde::{Deserialize, Serialize};
 
 /// The words of the appended parameter before the roots' capabilities: the token and the usage address.
 pub(crate) const HEAD_WORDS: usize = 2;
+/// The words of each root, which follow: its capability, and the lowest address that it reaches. Then come the limits.
+pub(crate) const ROOT_WORDS: usize = 3;
 
-/// How to launch one kernel of a twin. Twins of one kernel differ only in `windows` and `accesses`.
+/// How to launch one kernel of a twin. Twins of one kernel have the same `parameters` and `roots`.
 ///
 /// Throughout, `arguments` is the original's parameters, laid out as `parameters` says.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -36,7 +38,7 @@ pub struct Kernel {
     pub accesses: Accesses,
     /// The instructions that touch memory unchecked, by name, with how many there are.
     pub unchecked: Vec<(String, u32)>,
-    pub(crate) windows: Vec<RootWindow>,
+    pub(crate) limits: Vec<Limit>,
     /// The argument bytes that repeatable accesses depend on by value.
     pub(crate) key_bytes: Vec<Range<u32>>,
 }
@@ -48,6 +50,10 @@ pub struct Root {
     pub(crate) terms: Vec<(u32, i32)>,
     /// Whether a 64-bit value is added, which could lead from a null pointer to a real object.
     pub(crate) wide: bool,
+    /// The permissions that its firm checks take for granted in a live object.
+    pub(crate) needs: Permissions,
+    /// Whether its firm checks take for granted that the object is made of whole aligned words.
+    pub(crate) words: bool,
     /// The first site that uses the root, as an index into the twin's sites.
     pub first_site: u32,
 }
@@ -90,12 +96,13 @@ pub struct Accesses {
     pub unchecked: u32,
 }
 
-/// One window that the host works out for the twin, so that the twin need not.
+/// How many addresses from a root's lowest an access may start at. The host works it out, so that the twin need not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct RootWindow {
+pub(crate) struct Limit {
     pub root: u32,
-    /// An `align` above 1 stands for accesses whose distance from the root is known to be a multiple of it.
-    pub demand: Demand,
+    pub size: u64,
+    /// Above 1 for accesses whose distance from the root is a multiple of it. A misaligned root allows none of them.
+    pub align: u64,
 }
 
 impl Resolved {
@@ -110,19 +117,24 @@ impl Resolved {
         self.capability != Capability::ABSENT
     }
 
-    pub(crate) fn window(&self, demand: Demand) -> Window {
-        let own = self.capability.window(demand);
-        match self.below.map(|below| below.window(demand)) {
-            Some(below) if below.limit > 0 && own.limit > 0 => {
-                Window { start: below.start, limit: own.start.wrapping_sub(below.start).wrapping_add(own.limit) }
-            }
-            Some(below) if below.limit > 0 => below,
-            _ => own,
-        }
+    /// The first address and the length of the memory that the pointer reaches with these permissions.
+    pub(crate) fn reach(&self, needs: Permissions) -> (u64, u64) {
+        let allows = |capability: &Capability| capability.permissions().contains(needs);
+        let length = Some(self.capability).filter(allows).map_or(0, Capability::length);
+        self.below.filter(allows).map_or((self.capability.base, length), |below| (below.base, below.length() + length))
     }
 }
 
 impl Root {
+    fn is_firm(&self, resolved: &Resolved) -> bool {
+        let suits = |object: Capability| {
+            let whole_words = (object.base | object.length()).is_multiple_of(4);
+            object.has(extent::DEAD) || (object.permissions().contains(self.needs) && (whole_words || !self.words))
+        };
+        let stays_null = resolved.pointer == 0 && !self.wide && self.terms.len() == 1;
+        self.needs == Permissions::NONE || if resolved.is_known() { suits(resolved.capability) } else { stays_null }
+    }
+
     /// Finds the root's object. `find` resolves one pointer, and may be given integers.
     pub fn resolve(&self, arguments: &[u8], mut find: impl FnMut(u64) -> Resolved) -> Resolved {
         if let [(offset, _)] = self.terms[..] {
@@ -147,18 +159,17 @@ impl Root {
 }
 
 impl Kernel {
-    /// The roots that are in no object, but from which an access might reach one. If there is any, the launch needs a
-    /// twin built with them as [`Options::unresolved`](crate::Options::unresolved), and proves nothing.
+    /// The roots that the usual twin cannot judge: those in no object from which an access might still reach one, and
+    /// those whose object lacks a permission or ends inside a word. If there is any, the launch needs a twin built with
+    /// them as [`Options::unresolved`](crate::Options::unresolved), and proves nothing.
     pub fn unresolved(&self, roots: &[Resolved]) -> impl Iterator<Item = u32> {
-        let is_open = |root: &Root, resolved: &Resolved| {
-            !resolved.is_known() && (resolved.pointer != 0 || root.wide || root.terms.len() > 1)
-        };
-        (0..).zip(self.roots.iter().zip(roots)).filter(move |(_, pair)| is_open(pair.0, pair.1)).map(|(index, _)| index)
+        let pairs = (0..).zip(self.roots.iter().zip(roots));
+        pairs.filter(|(_, (root, resolved))| !root.is_firm(resolved)).map(|(index, _)| index)
     }
 
     /// The length of the appended parameter, in 8-byte words. It is aligned to 8 bytes.
     pub fn appended_words(&self) -> usize {
-        HEAD_WORDS + 2 * (self.roots.len() + self.windows.len())
+        HEAD_WORDS + ROOT_WORDS * self.roots.len() + self.limits.len()
     }
 
     /// Writes the appended parameter into `words`, which holds [`Kernel::appended_words`] words.
@@ -166,16 +177,22 @@ impl Kernel {
     /// `token` comes back in the launch's fault records. `usage` is 0, or the device address of one zeroed `u32` for
     /// each root, where the twin stores one more than the index of a site that used the root.
     pub fn append(&self, token: u64, usage: u64, roots: &[Resolved], words: &mut [u64]) {
-        let capabilities = roots.iter().map(|root| {
-            let capability = if root.below.is_some() { root.capability.with(extent::EDGE) } else { root.capability };
-            [capability.base, capability.extent]
+        let capabilities = self.roots.iter().zip(roots).flat_map(|(root, resolved)| {
+            let Capability { base, extent } = resolved.capability;
+            let edge = if resolved.below.is_some() { extent::EDGE } else { 0 };
+            // With an extent of 0, the device looks the base up.
+            if resolved.is_known() {
+                [base, extent | edge, resolved.reach(root.needs).0]
+            } else {
+                [resolved.pointer, 0, 0]
+            }
         });
-        let windows = self.windows.iter().map(|&RootWindow { root, demand }| {
-            let root = &roots[root as usize];
-            let window = root.window(demand);
-            [window.start, if root.pointer.is_multiple_of(demand.align) { window.limit } else { 0 }]
+        let limits = self.limits.iter().map(|limit| {
+            let (root, resolved) = (&self.roots[limit.root as usize], &roots[limit.root as usize]);
+            let length = if resolved.pointer.is_multiple_of(limit.align) { resolved.reach(root.needs).1 } else { 0 };
+            (length + 1).saturating_sub(limit.size)
         });
-        let values = std::iter::once([token, usage]).chain(capabilities).chain(windows).flatten();
+        let values = [token, usage].into_iter().chain(capabilities).chain(limits);
         words.iter_mut().zip(values).for_each(|(word, value)| *word = value);
     }
 

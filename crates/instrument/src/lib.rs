@@ -1,8 +1,19 @@
-//! Plans and inserts the checks in PTX, and proves launches safe.
+//! Plans and inserts the checks in PTX, and proves launches safe. `pipeline` lists the passes.
 //!
 //! Invariant: this crate opens no files, reads no environment and never calls the driver.
 
+mod flow;
+mod insert;
 mod kernel;
+mod module;
+mod objects;
+mod pipeline;
+mod plan;
+mod program;
+mod provenance;
+mod routine;
+mod signature;
+mod sites;
 mod source;
 mod twin;
 

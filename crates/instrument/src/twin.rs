@@ -1,7 +1,7 @@
 //! What rewriting gives: the checked PTX, and the tables that launch it and explain its faults.
 
 use capsan_capability::device::FaultRecord;
-use capsan_capability::{Capability, Demand, Violation, extent, tag};
+use capsan_capability::{Capability, Demand, Permissions, Violation, extent, tag};
 use serde::{Deserialize, Serialize};
 
 use crate::Kernel;
@@ -9,17 +9,28 @@ use crate::Kernel;
 /// The name of a variable in every twin that the runtime must fill after loading it, with [`Twin::environment`].
 pub const ENVIRONMENT: &str = "__capsan_environment";
 
+/// A fault's code is its site above so many bits of *leaf*, which says which of the site's possible roots it had.
+pub(crate) const LEAF_BITS: u32 = 8;
+/// A leaf from here up is this plus an object number. One below is an argument root plus one, and 0 is the site's own.
+pub(crate) const FIRST_OBJECT_LEAF: u32 = 64;
+/// The leaf of a narrowing that asked for a permission that was not there.
+pub(crate) const LEAF_REGAINED: u32 = 1;
+
 /// What a twin may assume. The default assumes nothing, and suits every launch whose arguments all resolve.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Options {
     /// The largest block that the original accepts. The twin then accepts it too, whatever registers its checks need.
     pub max_threads: Option<u32>,
+    /// The most registers that the twin may use, for a cooperative launch that fits only at the original's occupancy.
+    pub max_registers: Option<u32>,
     /// The only block size that the twin will be launched with. It lets ranges prove most shared accesses.
     pub block: Option<[u32; 3]>,
     /// The argument roots that the device must look up, as [`Kernel::unresolved`] gives them.
     pub unresolved: Vec<u32>,
     /// Drop the checks that a clean launch proves. Only for a launch whose [`Kernel::proof_key`] has such a proof.
     pub repeat: bool,
+    /// Leave out the stores that say which roots were used. For launches whose `usage` is 0.
+    pub without_usage: bool,
     /// Keep every check, even those that are proved needless. For tests of the proofs.
     pub every_check: bool,
 }
@@ -58,6 +69,8 @@ pub struct Site {
     pub frames: Vec<Frame>,
     /// Why the check stayed or went.
     pub cover: Cover,
+    /// The number of the one object that a firm check compares with, or 0.
+    pub(crate) object: u32,
 }
 
 /// One source position of a site.
@@ -161,6 +174,9 @@ pub struct Fault {
     pub on_stack: bool,
 }
 
+/// Stands for the address of an object of which only offsets were recorded.
+const NOMINAL_BASE: u64 = 1 << 32;
+
 impl Twin {
     /// The value of [`ENVIRONMENT`], given the address of the [`Context`](capsan_capability::device::Context) and of
     /// each import. An import that the driver does not find is unused, and may be 0.
@@ -171,10 +187,22 @@ impl Twin {
     /// Says what a record that this twin wrote means, or `None` if it names no site of this twin.
     pub fn explain(&self, record: &FaultRecord) -> Option<Fault> {
         let site = self.sites.get(record.site as usize)?;
-        let capability = record.capability;
-        let (address, number) = match record.root {
-            0 => (record.address, capability.object()),
-            root => (capability.base.wrapping_add(record.address), root),
+        let (capability, address, number) = match record.root.checked_sub(FIRST_OBJECT_LEAF).unwrap_or(site.object) {
+            0 => (record.capability, record.address, record.capability.object()),
+            // The twin kept only an offset, and sent along the sizes that depend on the launch.
+            number => {
+                let object = self.objects.get(number as usize - 1)?;
+                let length = match object.kind {
+                    ObjectKind::DynamicShared => record.size.into(),
+                    ObjectKind::AllShared => record.capability.length(),
+                    _ => object.size,
+                };
+                (
+                    Capability::new(NOMINAL_BASE, length, Permissions::ALL),
+                    NOMINAL_BASE.wrapping_add(record.address),
+                    number,
+                )
+            }
         };
         let (size, violation) = match site.action {
             Action::Access(demand) => {
@@ -182,6 +210,7 @@ impl Twin {
                 // Only an object's offset is recorded, so a fault that breaks no other predicate is in its alignment.
                 (size, capability.check(address, Demand { size, ..demand }).err().unwrap_or(Violation::Alignment))
             }
+            Action::Narrow if record.root == LEAF_REGAINED => (0, Violation::Permission),
             _ if capability.has(extent::DEAD) => (0, Violation::Lifetime),
             _ if capability.has(extent::UNKNOWN) => (0, Violation::Wild),
             _ => (record.size.into(), Violation::Bounds),

@@ -1,0 +1,167 @@
+//! Writes out the fault that firm checks keep in registers, and notes which argument roots a launch has used.
+
+use capsan_ptx::Instruction;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::code::{Point, emit};
+use super::fields::Field;
+use super::{BLOCK, FAULT_CODE, FAULT_OFFSET, FAULTED, WRITTEN, Writer};
+use crate::flow::At;
+use crate::kernel::ROOT_WORDS;
+use crate::plan::{ArgumentRoots, Fate, Plan};
+use crate::provenance::{Root, Static};
+use crate::routine::Analysis;
+use crate::twin::{FIRST_OBJECT_LEAF, LEAF_BITS};
+
+/// How many earlier marks of a root are searched for one that makes another needless.
+const MARKS_REMEMBERED: usize = 8;
+
+/// Where a kept fault is written out: before these statements, and after those.
+#[derive(Default)]
+pub(super) struct Flushes {
+    pub before: FxHashSet<At>,
+    pub after: FxHashSet<At>,
+}
+
+impl Flushes {
+    /// A fault is written before its thread can end, call, go round a loop, or wait for a thread that spins.
+    /// `keeps_fault` tells the statements that may leave one in registers.
+    pub fn new(routine: &Analysis<'_>, keeps_fault: impl Fn(At) -> bool) -> Self {
+        let (flow, graph, mut flushes) = (routine.flow, &routine.flow.graph, Self::default());
+        let mut is_header = vec![false; graph.len()];
+        for &block in &graph.order {
+            let back = graph.successors[block.index()].iter().filter(|&&to| graph.dominators.retreats(block, to));
+            back.for_each(|to| is_header[to.index()] = true);
+        }
+        let spins = is_header.contains(&true) && flow.instructions().any(|(_, instruction)| polls(instruction));
+        let mut pending_after = vec![false; graph.len()];
+        for &block in &graph.order {
+            let mut pending = graph.predecessors[block.index()].iter().any(|from| pending_after[from.index()]);
+            for (at, instruction) in flow.block_instructions(block) {
+                let waits = spins && matches!(instruction.opcode, "bar" | "barrier");
+                if pending && (waits || matches!(instruction.opcode, "ret" | "exit" | "trap" | "call")) {
+                    flushes.before.insert(at);
+                    pending = false;
+                }
+                pending |= keeps_fault(at);
+            }
+            let leaves = graph.successors[block.index()].iter().any(|&to| is_header[to.index()] || to == graph.exit());
+            if let Some(last) = graph.statements(block).last().filter(|_| pending && leaves) {
+                let jumps = flow.instruction(last).is_some_and(|one| matches!(one.opcode, "bra" | "brx"));
+                if jumps { &mut flushes.before } else { &mut flushes.after }.insert(last);
+                pending = false;
+            }
+            pending_after[block.index()] = pending;
+        }
+        flushes
+    }
+}
+
+fn polls(instruction: &Instruction<'_>) -> bool {
+    matches!(instruction.opcode, "atom" | "mbarrier")
+        || instruction.opcode == "ld"
+            && ["volatile", "relaxed", "acquire", "cv"].iter().any(|kind| instruction.has(kind))
+}
+
+/// For each check, whether it must mark its root as used: whether no access that always precedes it has done so.
+pub(super) fn plan_marks<'a>(plan: &Plan<'a>, routine: &Analysis<'a>) -> Vec<bool> {
+    let (flow, mut marked) = (routine.flow, FxHashMap::<&Root<'a>, Vec<At>>::default());
+    let marks = plan.checks.iter().map(|check| {
+        let is_argument = match &check.traced.root {
+            Root::Argument(_) => true,
+            root => {
+                check.firm.is_some()
+                    && routine.provenance.leaves(root).iter().any(|one| matches!(one, Root::Argument(_)))
+            }
+        };
+        if !is_argument || check.fate == Fate::Repeated {
+            return false;
+        }
+        let earlier = marked.entry(&check.traced.root).or_default();
+        let covers = |&at: &At| {
+            flow.dominates(at, check.at) && flow.guard(at).is_none_or(|one| flow.guard(check.at) == Some(one))
+        };
+        let needed = !earlier.iter().rev().take(MARKS_REMEMBERED).any(covers);
+        earlier.extend(needed.then_some(check.at));
+        needed
+    });
+    marks.collect()
+}
+
+impl<'a> Writer<'a, '_> {
+    /// Emits the writing of the kept fault, if there is one that has not been written.
+    pub(super) fn flush(&mut self, text: &mut String) {
+        let clean = self.code.label();
+        emit!(*text, "@!{FAULTED} bra {clean}");
+        let written = self.code.compute(text, 1, "setp.eq.u32", &[FAULT_CODE, WRITTEN]);
+        emit!(*text, "@{written} bra {clean}");
+        let hull = Root::Static(Static::AllShared);
+        let hull = match self.plan.checks.iter().any(|check| check.fate == Fate::Kept && check.traced.root == hull) {
+            true => {
+                let [_, length] = self.shared_hull();
+                self.resize(text, length, 32, 64)
+            }
+            false => "0".to_owned(),
+        };
+        let [base, extent, start] = ["0", &hull, "0"].map(|value| self.code.compute(text, 64, "mov.b64", &[value]));
+        if !self.arguments.roots.is_empty() {
+            let leaf = self.code.compute(text, 32, "and.b32", &[FAULT_CODE, &((1 << LEAF_BITS) - 1).to_string()]);
+            let (index, is_argument) = self.argument_index(text, &leaf);
+            let words = self.code.compute(text, 64, "mov.u64", &[BLOCK]);
+            emit!(*text, "mad.wide.u32 {words}, {index}, {}, {words}", 8 * ROOT_WORDS);
+            for (word, register) in [&base, &extent, &start].into_iter().enumerate() {
+                emit!(
+                    *text,
+                    "@{is_argument} ld.param.u64 {register}, [{words}+{}]",
+                    ArgumentRoots::root_offset(0) + 8 * word
+                );
+            }
+        }
+        let address = self.code.compute(text, 64, "add.s64", &[FAULT_OFFSET, &start]);
+        let (size, reporter) = (self.code.compute(text, 32, "mov.u32", &["%dynamic_smem_size"]), self.reporter());
+        emit!(*text, "call __capsan_record, ({reporter}, {FAULT_CODE}, {address}, {size}, {base}, {extent})");
+        emit!(*text, "mov.b32 {FAULT_CODE}, {WRITTEN}");
+        text.extend([&clean, ":\n"]);
+        self.twin.features.records = true;
+    }
+
+    /// Emits the store that says that a site has used its root, if that is an argument.
+    pub(super) fn mark_usage(&mut self, text: &mut String, root: &Root<'a>, site: u32, guard: Option<&str>) {
+        let is_firm = |leaf: &Root<'a>| matches!(leaf, Root::Argument(_) | Root::Null);
+        let leaves = self.routine.provenance.leaves(root);
+        if self.twin.options.without_usage || self.arguments.roots.is_empty() || !leaves.iter().all(is_firm) {
+            return;
+        }
+        let [usage, tracked] = self.usage();
+        let mut stores = self.both(text, tracked, guard);
+        let place = match root {
+            Root::Argument(terms) => self.arguments.find(terms).map(|index| format!("{usage}+{}", 4 * index)),
+            _ => {
+                let leaf = self.field(root, Field::Leaf);
+                let (index, is_argument) = self.argument_index(text, &leaf);
+                stores = self.both(text, stores, Some(&is_argument));
+                Some(self.code.compute(text, 64, "mad.wide.u32", &[&index, "4", &usage]))
+            }
+        };
+        place.into_iter().for_each(|place| emit!(*text, "@{stores} st.global.u32 [{place}], {}", site + 1));
+    }
+
+    /// Emits the index of the argument root that a leaf stands for, and whether it stands for one.
+    fn argument_index(&mut self, text: &mut String, leaf: &str) -> (String, String) {
+        let index = self.code.compute(text, 32, "sub.s32", &[leaf, "1"]);
+        let is_argument = self.code.compute(text, 1, "setp.lt.u32", &[&index, &(FIRST_OBJECT_LEAF - 1).to_string()]);
+        (index, is_argument)
+    }
+
+    /// The address of the usage words, and whether there are any.
+    fn usage(&mut self) -> [String; 2] {
+        if let Some(usage) = &self.usage {
+            return usage.clone();
+        }
+        let mut text = String::new();
+        let address = self.code.compute(&mut text, 64, "ld.param.u64", &[&format!("[{BLOCK}+8]")]);
+        let tracked = self.code.compute(&mut text, 1, "setp.ne.u64", &[&address, "0"]);
+        self.code.append(Point::Prologue, &text);
+        self.usage.insert([address, tracked]).clone()
+    }
+}

@@ -1,0 +1,238 @@
+//! The device functions that checked code calls, and the stack records that they walk.
+//!
+//! The `.ptx` files are templates: `{{NAME}}` is a constant from here, and `#if`, `#else` and `#end` choose lines.
+
+use std::mem::offset_of;
+use std::sync::LazyLock;
+
+use capsan_capability::device::{
+    CALL_DEPTH, Context, FaultRecord, FaultRing, MALLOC_GRANULE_SHIFT, MallocEntry, RING_RECORDS, SEEN_ENTRIES,
+    STRAY_WORDS, Seen,
+};
+use capsan_capability::tag::{self, Zone, stack};
+use capsan_capability::{Permissions, extent};
+use rustc_hash::FxHashMap;
+
+use crate::ENVIRONMENT;
+use crate::signature::RESULT_SLOTS;
+use crate::twin::{LEAF_BITS, LEAF_REGAINED};
+
+/// The table of every tagged frame's objects.
+pub(crate) const LAYOUTS: &str = "__capsan_layouts";
+/// The driver's function behind `__nv_aligned_device_malloc`.
+pub(crate) const ALIGNED_MALLOC: &str = "__cuda_syscall_aligned_malloc";
+/// The permission bits of an extent.
+pub(crate) const ALL_PERMISSIONS: u64 = (Permissions::ALL.bits() as u64) << extent::PERMISSION_SHIFT;
+
+/// The record that a function keeps on its stack for its callees, by byte offset.
+pub(crate) mod frame {
+    /// Stands for the address of a record where there is none.
+    pub const NONE: u32 = u32::MAX;
+    /// The caller's record.
+    pub const PARENT: usize = 0;
+    /// The thread's record.
+    pub const THREAD: usize = 4;
+    /// One more than the site of the call in progress, or 0.
+    pub const CALL: usize = 8;
+    /// Where the frame's objects start in [`LAYOUTS`](super::LAYOUTS), in words.
+    pub const LAYOUT: usize = 12;
+    /// The frame's tagged address, or 0.
+    pub const BASE: usize = 16;
+    /// The capabilities of the callee's result.
+    pub const RESULTS: usize = 32;
+    /// The capabilities of the callee's arguments.
+    pub const ARGUMENTS: usize = RESULTS + 16 * super::RESULT_SLOTS;
+}
+
+/// The record that a kernel keeps on its stack for the whole thread, by byte offset.
+pub(crate) mod thread {
+    pub const TOKEN: usize = 0;
+    /// The last epoch that was given out.
+    pub const EPOCH: usize = 8;
+    /// Whether the thread's first fault has been recorded.
+    pub const FAULTED: usize = 12;
+    /// How many capabilities `OBJECTS` has.
+    pub const COUNT: usize = 16;
+    /// The objects that neither a header nor the range table describes.
+    pub const OBJECTS: usize = 32;
+}
+
+/// How an access is described to `__capsan_judge`.
+pub(crate) mod how {
+    pub const NEEDS: u32 = 7;
+    pub const WORD: u32 = 8;
+    /// The thread has faulted before.
+    pub const SILENT: u32 = 16;
+    /// The bytes between the instruction's address and the first that is checked.
+    pub const SKIP_SHIFT: u32 = 8;
+    /// One less than the alignment.
+    pub const MASK_SHIFT: u32 = 16;
+}
+
+/// Which helpers a twin needs, and which of their parts.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Features {
+    /// Each thread keeps records on its stack.
+    pub framed: bool,
+    /// Pointers to stack frames carry epochs.
+    pub tagged: bool,
+    /// The twin maps addresses into other blocks of its cluster.
+    pub cluster: bool,
+    /// The environment is in global memory, because constant memory is full.
+    pub crowded: bool,
+    pub records: bool,
+    pub searches: bool,
+    pub strays: bool,
+    pub narrows: bool,
+    pub allocates: bool,
+    pub aligned_malloc: bool,
+    pub prints: bool,
+}
+
+impl Features {
+    pub fn environment_space(self) -> &'static str {
+        if self.crowded { ".global" } else { ".const" }
+    }
+
+    /// The helpers' definitions.
+    pub fn definitions(self) -> String {
+        let header = self.header("%pointer", "%own_base", "%own_extent", ".volatile");
+        let searches = self.searches || self.allocates;
+        let parts = [
+            (self.records || searches, include_str!("record.ptx")),
+            (searches, include_str!("search.ptx")),
+            (self.allocates, include_str!("heap.ptx")),
+            (self.prints, include_str!("printf.ptx")),
+        ];
+        parts.iter().filter(|(wanted, _)| *wanted).map(|(_, text)| self.expand(text, &[("HEADER", &header)])).collect()
+    }
+
+    /// Code that loads the header for a pointer. `qualifier` goes on its loads.
+    pub fn header(self, pointer: &str, base: &str, extent: &str, qualifier: &str) -> String {
+        let names = [("POINTER", pointer), ("BASE", base), ("EXTENT", extent), ("FRESH", qualifier)];
+        self.expand(include_str!("header.ptx"), &names)
+    }
+
+    fn has(self, name: &str) -> bool {
+        let flags = [
+            ("framed", self.framed),
+            ("tagged", self.tagged),
+            ("cluster", self.cluster),
+            ("strays", self.strays),
+            ("narrows", self.narrows),
+            ("aligned_malloc", self.aligned_malloc),
+        ];
+        flags.contains(&(name, true))
+    }
+
+    fn expand(self, template: &str, names: &[(&str, &str)]) -> String {
+        let value = |name: &str| match name {
+            "ENVIRONMENT" => ENVIRONMENT,
+            "ENVIRONMENT_SPACE" => self.environment_space(),
+            "LAYOUTS" => LAYOUTS,
+            "ALIGNED_MALLOC" => ALIGNED_MALLOC,
+            _ => names.iter().find(|pair| pair.0 == name).map_or_else(|| CONSTANTS[name].as_str(), |pair| pair.1),
+        };
+        let (mut text, mut keeping) = (String::new(), true);
+        for line in template.lines().filter(|line| !line.trim_start().starts_with("//")) {
+            match line.split_once(' ').unwrap_or((line, "")) {
+                ("#if", name) => keeping = self.has(name),
+                ("#else", _) => keeping = !keeping,
+                ("#end", _) => keeping = true,
+                _ if keeping => {
+                    for piece in line.split("{{") {
+                        text.extend(piece.split_once("}}").map_or(["", piece], |(name, rest)| [value(name), rest]));
+                    }
+                    text.push('\n');
+                }
+                _ => {}
+            }
+        }
+        text
+    }
+}
+
+static CONSTANTS: LazyLock<FxHashMap<&str, String>> = LazyLock::new(|| {
+    let record = |field: usize| offset_of!(FaultRing, records) + field;
+    let sizes = [
+        ("CONTEXT_ZONES", offset_of!(Context, zones)),
+        ("CONTEXT_RING", offset_of!(Context, ring)),
+        ("CONTEXT_RING_HEAD", offset_of!(Context, ring_head)),
+        ("CONTEXT_RANGES", offset_of!(Context, ranges)),
+        ("CONTEXT_HOST_MEMORY_LEGAL", offset_of!(Context, host_memory_legal)),
+        ("CONTEXT_MALLOC_MAP", offset_of!(Context, malloc_map)),
+        ("CONTEXT_MALLOC_MASK", offset_of!(Context, malloc_mask)),
+        ("CONTEXT_MALLOC_QUARANTINE", offset_of!(Context, malloc_quarantine)),
+        ("CONTEXT_MALLOC_DRAINING", offset_of!(Context, malloc_draining)),
+        ("CONTEXT_MALLOC_FORCED_REUSE", offset_of!(Context, malloc_forced_reuse)),
+        ("CONTEXT_SEEN_KEY", offset_of!(Context, seen) + offset_of!(Seen, key)),
+        ("CONTEXT_SEEN_THREADS", offset_of!(Context, seen) + offset_of!(Seen, threads)),
+        ("CONTEXT_STRAYS", offset_of!(Context, strays)),
+        ("SEEN_BYTES", size_of::<Seen>()),
+        ("ZONE_BYTES", size_of::<Zone>()),
+        ("MALLOC_BYTES", size_of::<MallocEntry>()),
+        ("MALLOC_TOKEN", offset_of!(MallocEntry, token)),
+        ("RING_TAIL", offset_of!(FaultRing, tail)),
+        ("RING_OVERFLOWED", offset_of!(FaultRing, overflowed)),
+        ("RING_RECORDS", RING_RECORDS),
+        ("RECORD_BYTES", size_of::<FaultRecord>()),
+        ("RECORD_SEQUENCE", record(offset_of!(FaultRecord, sequence))),
+        ("RECORD_TOKEN", record(offset_of!(FaultRecord, token))),
+        ("RECORD_CAPABILITY", record(offset_of!(FaultRecord, capability))),
+        ("RECORD_ADDRESS", record(offset_of!(FaultRecord, address))),
+        ("RECORD_SIZE", record(offset_of!(FaultRecord, size))),
+        ("RECORD_SITE", record(offset_of!(FaultRecord, site))),
+        ("RECORD_BLOCK", record(offset_of!(FaultRecord, block))),
+        ("RECORD_THREAD", record(offset_of!(FaultRecord, thread))),
+        ("RECORD_SEEN", record(offset_of!(FaultRecord, seen))),
+        ("RECORD_ROOT", record(offset_of!(FaultRecord, root))),
+        ("RECORD_KEY", record(offset_of!(FaultRecord, key))),
+        ("RECORD_CALLS", record(offset_of!(FaultRecord, calls))),
+        ("CALL_DEPTH", CALL_DEPTH),
+        ("FRAME_PARENT", frame::PARENT),
+        ("FRAME_THREAD", frame::THREAD),
+        ("FRAME_CALL", frame::CALL),
+        ("FRAME_LAYOUT", frame::LAYOUT),
+        ("FRAME_BASE", frame::BASE),
+        ("THREAD_TOKEN", thread::TOKEN),
+        ("THREAD_FAULTED", thread::FAULTED),
+        ("THREAD_COUNT", thread::COUNT),
+        ("THREAD_OBJECTS", thread::OBJECTS),
+    ];
+    let counts = [
+        ("NO_FRAME", frame::NONE),
+        ("ZONE_SHIFT", tag::ZONE_SHIFT),
+        ("ZONE_BITS", tag::ZONE_COUNT.ilog2()),
+        ("MARK_SHIFT", stack::MARK_SHIFT),
+        ("EPOCH_SHIFT", stack::EPOCH_SHIFT),
+        ("OBJECT_SHIFT", extent::OBJECT_SHIFT),
+        ("PERMISSION_SHIFT", extent::PERMISSION_SHIFT),
+        ("GRANULE_SHIFT", MALLOC_GRANULE_SHIFT),
+        ("SEEN_SHIFT", 64 - SEEN_ENTRIES.ilog2()),
+        ("STRAY_SHIFT", 32 - (32 * STRAY_WORDS).ilog2()),
+        ("LEAF_BITS", LEAF_BITS),
+        ("LEAF_REGAINED", LEAF_REGAINED),
+        ("HOW_NEEDS", how::NEEDS),
+        ("HOW_WORD", how::WORD),
+        ("HOW_SILENT", how::SILENT),
+        ("HOW_SKIP_SHIFT", how::SKIP_SHIFT),
+        ("HOW_MASK_SHIFT", how::MASK_SHIFT),
+    ];
+    let masks = [
+        ("HEADER_BYTES", tag::HEADER_BYTES),
+        ("HEADER_INDEX_MASK", tag::HEADER_INDEX_MASK),
+        ("MARK", stack::MARK),
+        ("LENGTH", extent::LENGTH),
+        ("ALL_PERMISSIONS", ALL_PERMISSIONS),
+        ("DEAD", extent::DEAD),
+        ("UNKNOWN", extent::UNKNOWN),
+        ("NARROWED", extent::NARROWED),
+        ("SUBDIVIDED", extent::SUBDIVIDED),
+        ("EDGE", extent::EDGE),
+        // Linux maps nothing below this.
+        ("NULL_PAGE", 0x10000),
+    ];
+    let sizes = sizes.into_iter().map(|(name, value)| (name, value.to_string()));
+    let counts = counts.into_iter().map(|(name, value)| (name, value.to_string()));
+    sizes.chain(counts).chain(masks.into_iter().map(|(name, value)| (name, format!("{value:#x}")))).collect()
+});

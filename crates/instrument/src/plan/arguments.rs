@@ -1,0 +1,106 @@
+//! Numbers the roots among a kernel's arguments, and lays out the parameter that brings their bounds.
+
+use capsan_capability::Permissions;
+
+use super::Plan;
+use crate::kernel::{HEAD_WORDS, Limit, ROOT_WORDS};
+use crate::provenance::{Root, Terms};
+use crate::routine::Analysis;
+use crate::twin::FIRST_OBJECT_LEAF;
+
+/// The roots are numbered before any check is removed, so that all twins of a kernel agree on them.
+#[derive(Default)]
+pub(crate) struct ArgumentRoots {
+    pub roots: Vec<crate::Root>,
+    pub limits: Vec<Limit>,
+}
+
+impl ArgumentRoots {
+    /// Numbers the roots of a kernel's checks, and then those that it passes on.
+    pub fn new<'a>(plan: &Plan<'a>, routine: &Analysis<'a>) -> Self {
+        let mut table = Self::default();
+        for (site, check) in (0..).zip(&plan.checks) {
+            for leaf in routine.sources(&check.traced.root) {
+                let Root::Argument(terms) = leaf else { continue };
+                let index = table.add(&terms, site);
+                let root = &mut table.roots[index];
+                root.wide |= check.traced.wide;
+                if check.firm.is_some() {
+                    root.needs = root.needs | check.demand.needs;
+                    root.words |= check.demand.word;
+                }
+            }
+        }
+        // Capabilities leave a kernel only if it calls or narrows, and then they may leave through any value.
+        let passes = |(_, instruction)| routine.program.is_checked_call(instruction);
+        if routine.flow.instructions().any(passes) || routine.provenance.narrows() {
+            for (at, instruction) in routine.flow.instructions() {
+                let stored =
+                    routine.stored(instruction).into_iter().map(|one| routine.provenance.operand(at, one.operand));
+                let passed = routine.flow.values.reads(at).filter(|_| instruction.opcode == "call");
+                let narrowed = routine.flow.values.writes(at).filter(|&value| routine.provenance.is_narrowed(value));
+                let others = passed.chain(narrowed).map(|value| routine.provenance.value(value));
+                for leaf in stored.chain(others).flat_map(|traced| routine.sources(&traced.root)) {
+                    if let Root::Argument(terms) = leaf {
+                        table.add(&terms, 0);
+                    }
+                }
+            }
+        }
+        table
+    }
+
+    /// Makes the checks loose whose roots the host may not resolve, or that a fault record has no number for.
+    pub fn loosen<'a>(&self, plan: &mut Plan<'a>, routine: &Analysis<'a>, is_unresolved: impl Fn(usize) -> bool) {
+        let is_loose = |leaf: &Root<'a>| {
+            let Root::Argument(terms) = leaf else { return false };
+            self.find(terms).is_none_or(|index| is_unresolved(index) || index + 1 >= FIRST_OBJECT_LEAF as usize)
+        };
+        for check in plan.checks.iter_mut().filter(|check| check.firm.is_some()) {
+            if routine.provenance.leaves(&check.traced.root).iter().any(is_loose) {
+                check.firm = None;
+            }
+        }
+    }
+
+    pub fn find(&self, terms: &Terms) -> Option<usize> {
+        self.roots.iter().position(|root| root.terms == terms[..])
+    }
+
+    /// The byte offset of a root's words in the appended parameter.
+    pub fn root_offset(index: usize) -> usize {
+        8 * (HEAD_WORDS + ROOT_WORDS * index)
+    }
+
+    /// The byte offset of a limit, which is added if it is new.
+    pub fn limit_offset(&mut self, limit: Limit) -> usize {
+        let index = self.limits.iter().position(|&other| other == limit).unwrap_or(self.limits.len());
+        self.limits.extend((index == self.limits.len()).then_some(limit));
+        Self::root_offset(self.roots.len()) + 8 * index
+    }
+
+    /// The size of the appended parameter.
+    pub fn bytes(&self) -> usize {
+        Self::root_offset(self.roots.len()) + 8 * self.limits.len()
+    }
+
+    /// The most that the appended parameter can take in any twin of the kernel.
+    pub fn most_bytes<'a>(&self, plan: &Plan<'a>, routine: &Analysis<'a>) -> usize {
+        let mut limits = rustc_hash::FxHashSet::default();
+        for (check, firm) in plan.checks.iter().filter_map(|check| Some((check, check.firm?))) {
+            let leaves = routine.provenance.leaves(&check.traced.root).into_iter();
+            limits.extend(
+                leaves.filter(|leaf| matches!(leaf, Root::Argument(_))).map(|leaf| (leaf, firm, check.demand.align)),
+            );
+        }
+        Self::root_offset(self.roots.len()) + 8 * limits.len()
+    }
+
+    fn add(&mut self, terms: &Terms, first_site: u32) -> usize {
+        self.find(terms).unwrap_or_else(|| {
+            let terms = terms.to_vec();
+            self.roots.push(crate::Root { terms, wide: false, needs: Permissions::NONE, words: false, first_site });
+            self.roots.len() - 1
+        })
+    }
+}

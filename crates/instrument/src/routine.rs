@@ -1,0 +1,122 @@
+//! One function with its analyses, and the pointers that leave it through stores, calls and returns.
+
+use capsan_ptx::{Base, Instruction, Operand, Parameter, Space, Symbol, Type, Var};
+
+use crate::flow::{At, Flow};
+use crate::program::{Program, Routine};
+use crate::provenance::{Derivation, Provenance, Root, Static, Traced};
+
+/// A routine of the program, analysed.
+pub(crate) struct Analysis<'a> {
+    pub program: &'a Program<'a>,
+    /// Its index in the program.
+    pub index: usize,
+    pub flow: &'a Flow<'a>,
+    pub provenance: Provenance<'a>,
+}
+
+/// A 64-bit value that an instruction puts in memory or in a parameter.
+pub(crate) struct Stored<'a> {
+    pub operand: &'a Operand<'a>,
+    /// The parameter variable and byte offset that it goes to, if it goes to one.
+    pub parameter: Option<(Var, i64)>,
+}
+
+impl<'a> Analysis<'a> {
+    /// With `host_resolves` false, a kernel's pointer arguments are looked up on the device like any other.
+    pub fn new(program: &'a Program<'a>, index: usize, flow: &'a Flow<'a>, host_resolves: bool) -> Self {
+        Self { program, index, flow, provenance: Provenance::new(flow, program, host_resolves) }
+    }
+
+    pub fn routine(&self) -> &'a Routine<'a> {
+        &self.program.routines[self.index]
+    }
+
+    /// The 64-bit values that an instruction stores.
+    pub fn stored(&self, instruction: &'a Instruction<'a>) -> Vec<Stored<'a>> {
+        let (address, data) = match (instruction.opcode, &instruction.operands[..]) {
+            ("st", [Operand::Address(address), data, ..]) => (address, data),
+            ("atom", [_, Operand::Address(address), .., data]) if instruction.has("exch") || instruction.has("cas") => {
+                (address, data)
+            }
+            _ => return Vec::new(),
+        };
+        if !matches!(instruction.ty(), Some(Type::B64 | Type::U64 | Type::S64)) {
+            return Vec::new();
+        }
+        let variable = match address.base {
+            Base::Symbol(Symbol::Var(var)) if instruction.space() == Space::Param => Some(var),
+            _ => None,
+        };
+        let parts = if let Operand::Vector(parts) = data { &parts[..] } else { std::slice::from_ref(data) };
+        let place = |(index, operand): (i64, _)| Stored {
+            operand,
+            parameter: variable.map(|var| (var, address.offset + 8 * index)),
+        };
+        (0_i64..).zip(parts).map(place).collect()
+    }
+
+    /// The call that a store to a parameter prepares.
+    pub fn next_call(&self, at: At) -> Option<&'a Instruction<'a>> {
+        let end = self.flow.graph.statements(self.flow.graph.block_of(at)).end;
+        (at..end).filter_map(|at| self.flow.instruction(at)).find(|instruction| instruction.opcode == "call")
+    }
+
+    /// Whether a stored value goes to a function of the driver's.
+    pub fn goes_to_driver(&self, at: At, stored: &Stored<'a>) -> bool {
+        let is_argument = |(var, _)| !self.flow.function.results.contains(&Parameter::Var(var));
+        stored.parameter.is_some_and(is_argument)
+            && self.next_call(at).is_some_and(|call| !self.program.is_checked_call(call))
+    }
+
+    /// The stack variable whose address is stored, passed or returned. Such a frame needs an epoch.
+    pub fn escaping_frame(&self) -> Option<Var> {
+        let function = self.flow.function;
+        function.variables.iter().find(|variable| variable.space == Space::Local)?;
+        let frame_of = |traced: Traced<'a>| {
+            self.sources(&traced.root).into_iter().find_map(|leaf| match leaf {
+                Root::Static(Static::Whole(var) | Static::Part(var, _)) => {
+                    Some(var).filter(|&var| function.variable(var).space == Space::Local)
+                }
+                _ => None,
+            })
+        };
+        self.flow.instructions().find_map(|(at, instruction)| {
+            if instruction.opcode == "ret" || self.program.is_checked_call(instruction) {
+                return self.flow.values.reads(at).find_map(|value| frame_of(self.provenance.value(value)));
+            }
+            let mut stored = self.stored(instruction).into_iter().filter(|stored| !self.goes_to_driver(at, stored));
+            stored.find_map(|stored| frame_of(self.provenance.operand(at, stored.operand)))
+        })
+    }
+
+    /// The pointer that a value was narrowed from.
+    pub fn parent(&self, narrowed: crate::flow::Value) -> Option<(At, Traced<'a>)> {
+        let crate::flow::Definition::Instruction { at, .. } = *self.flow.values.definition(narrowed) else {
+            return None;
+        };
+        Some((at, self.provenance.operand(at, self.flow.instruction(at)?.operands.get(1)?)))
+    }
+
+    /// Every root that a root's capability may be made from, itself included unless it is a merge.
+    pub fn sources(&self, root: &Root<'a>) -> Vec<Root<'a>> {
+        let (mut found, mut next) = (self.provenance.leaves(root), 0);
+        while let Some(leaf) = found.get(next) {
+            next += 1;
+            let Root::Value(value) = *leaf else { continue };
+            let more = match self.provenance.derivation(value) {
+                Derivation::Pick(added, taken) => added.into_iter().chain(taken).collect(),
+                Derivation::Narrow(_) | Derivation::Permit(_) => {
+                    Vec::from_iter(self.parent(value).map(|(_, one)| one.root))
+                }
+                _ => Vec::new(),
+            };
+            for leaf in more.iter().flat_map(|root| self.provenance.leaves(root)) {
+                if !found.contains(&leaf) {
+                    found.push(leaf);
+                }
+            }
+        }
+        found
+    }
+}
