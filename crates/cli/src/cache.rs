@@ -38,8 +38,7 @@ impl Cache {
         let describe = || format!("cannot use {} as the cache", root.display());
         DirBuilder::new().recursive(true).mode(0o700).create(&root).with_context(describe)?;
         let metadata = fs::metadata(&root).with_context(describe)?;
-        // SAFETY: `geteuid` has no preconditions.
-        if metadata.uid() != unsafe { libc::geteuid() } || metadata.mode() & 0o002 != 0 {
+        if metadata.uid() != rustix::process::geteuid().as_raw() || metadata.mode() & 0o002 != 0 {
             bail!("{}: other users can write to it, and it holds code that capsan runs", describe());
         }
         for part in PARTS {

@@ -1,13 +1,18 @@
 //! capsan's three shared libraries: embedded in the command, and unpacked into the cache when first needed.
 
-use std::ffi::CString;
-use std::os::unix::ffi::OsStrExt;
+use std::env;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
 use anyhow::{Context, Result, bail};
+use rustix::fs::{Access, MemfdFlags, memfd_create};
 
-use crate::cache::{self, Cache, Entry};
+use crate::cache::{self, Entry};
+
+/// Tells one build of the libraries from another.
+pub const ID: &str = env!("CAPSAN_LIBRARIES_ID");
 
 /// One of the shared libraries.
 #[derive(Clone, Copy)]
@@ -29,19 +34,20 @@ pub static CPU_DEVICE: Library = embedded!("libcapsan_cpu_device.so");
 /// The runtime API for the CPU device.
 pub static CPU_CUDART: Library = embedded!("libcapsan_cpu_cudart.so");
 
-/// A place from which the libraries can be loaded.
+/// Gives each library a path from which it can be loaded, for as long as this value lives.
 pub struct Libraries {
-    entry: Entry,
+    entry: Option<Entry>,
+    in_memory: Vec<File>,
 }
 
 impl Libraries {
-    pub fn open(cache: &Cache) -> Result<Self> {
-        let entry = cache.libraries(env!("CAPSAN_LIBRARIES_ID"));
-        Ok(Self { entry: entry.with_context(|| format!("cannot write to {}", cache.root().display()))? })
+    /// Unpacks into `entry`. Without one, or where it is full or mounted `noexec`, copies in memory stand in.
+    pub fn new(entry: Option<Entry>) -> Self {
+        Self { entry, in_memory: Vec::new() }
     }
 
     /// The path of an intact copy of `library`. A file in `CAPSAN_LIB_DIR` wins over the embedded one.
-    pub fn path(&self, library: &Library) -> Result<PathBuf> {
+    pub fn path(&mut self, library: &Library) -> Result<PathBuf> {
         let overriding = env::var_os("CAPSAN_LIB_DIR").map(|folder| Path::new(&folder).join(library.file_name));
         if let Some(path) = overriding.and_then(|path| path.canonicalize().ok()) {
             return Ok(path);
@@ -53,16 +59,38 @@ impl Libraries {
             }
             return Ok(beside);
         }
-        let path = self.entry.folder.join(library.file_name);
-        if !fs::read(&path).is_ok_and(|bytes| bytes == library.bytes) {
-            cache::write_atomically(&path, library.bytes, 0o700)
-                .with_context(|| format!("cannot write {}", path.display()))?;
+        match self.entry.as_ref().and_then(|entry| unpack(library, &entry.folder).ok()) {
+            Some(path) => Ok(path),
+            None => self.hold_in_memory(library).with_context(|| format!("cannot unpack {}", library.file_name)),
         }
-        let c_path = CString::new(path.as_os_str().as_bytes())?;
-        // SAFETY: `c_path` is a C string. The call fails on a file system mounted `noexec`, as loading would.
-        if unsafe { libc::access(c_path.as_ptr(), libc::X_OK) } != 0 {
-            bail!("code cannot be run from {}", self.entry.folder.display());
-        }
-        Ok(path)
     }
+
+    fn hold_in_memory(&mut self, library: &Library) -> io::Result<PathBuf> {
+        let mut file = File::from(memfd_create(library.file_name, MemfdFlags::CLOEXEC)?);
+        file.write_all(library.bytes)?;
+        let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
+        self.in_memory.push(file);
+        Ok(path.into())
+    }
+}
+
+fn unpack(library: &Library, folder: &Path) -> io::Result<PathBuf> {
+    let path = folder.join(library.file_name);
+    if !is_intact(&path, library.bytes).unwrap_or(false) {
+        cache::write_atomically(&path, library.bytes, 0o700)?;
+    }
+    rustix::fs::access(&path, Access::EXEC_OK)?;
+    Ok(path)
+}
+
+fn is_intact(path: &Path, expected: &[u8]) -> io::Result<bool> {
+    let mut file = File::open(path)?;
+    let mut buffer = [0; 1 << 16];
+    for piece in expected.chunks(buffer.len()) {
+        file.read_exact(&mut buffer[..piece.len()])?;
+        if buffer[..piece.len()] != *piece {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }

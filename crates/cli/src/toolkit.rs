@@ -20,7 +20,11 @@ impl Toolkit {
     pub fn find() -> Option<Self> {
         let nvcc_in = |root: PathBuf| Some(root.join("bin/nvcc")).filter(|nvcc| is_executable(nvcc));
         let nvcc = on_path("nvcc".as_ref())
-            .or_else(|| ["CUDA_HOME", "CUDA_PATH"].iter().find_map(|name| nvcc_in(env::var_os(name)?.into())))
+            .or_else(|| {
+                ["CUDA_HOME", "CUDA_PATH"]
+                    .iter()
+                    .find_map(|name| nvcc_in(env::var_os(name).filter(|root| !root.is_empty())?.into()))
+            })
             .or_else(|| wheel_roots().into_iter().find_map(nvcc_in))
             .or_else(|| nvcc_in("/usr/local/cuda".into()))?;
         // nvcc finds its own parts from the path that it was run by, so a link to it has to be followed. A link to

@@ -274,7 +274,8 @@ impl Builder {
             }
             Entry::Vacant(new) => {
                 new.insert(warnings.len());
-                Some(warnings.push_mut(warning))
+                warnings.push(warning);
+                warnings.last_mut()
             }
         }
     }

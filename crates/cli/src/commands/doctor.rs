@@ -92,7 +92,7 @@ fn libraries(device: &Device, cache_dir: Option<&Path>) -> Health {
         Ok(()) => Health::Good("the libraries load, and CUDA starts through them".to_owned()),
         Err(error) => Health::Broken(
             format!("{error:#}"),
-            "Unset LD_PRELOAD and CAPSAN_LIB_DIR, and set CAPSAN_CACHE_DIR to a folder from which code may run.",
+            "Unset LD_PRELOAD and CAPSAN_LIB_DIR. If that does not help, install capsan again.",
         ),
     }
 }

@@ -51,6 +51,9 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
 
 /// The images in a file, and the architecture to look at.
 pub fn images(bytes: &[u8], chosen: Option<Arch>) -> Result<(Vec<Image<'_>>, Arch)> {
+    if bytes.is_empty() {
+        bail!("it is empty");
+    }
     let images = Image::all_in(bytes)?;
     if images.is_empty() {
         bail!("it holds no CUDA code; its kernels may be in a library that it loads, or be compiled as it runs");
@@ -96,11 +99,10 @@ fn kernels(image: &Image, arch: Arch) -> Result<Vec<KernelCoverage>> {
                     twin.kernels.iter().map(|it| translate::checked(&it.name, &it.accesses, &it.unchecked, false)),
                 );
             }
+            Err(error @ capsan_instrument::Error::Malformed(_)) => return Err(error.into()),
             Err(error) => {
-                let malformed = matches!(error, capsan_instrument::Error::Malformed(_));
-                let kind = if malformed { GapKind::Malformed } else { GapKind::NotRewritten };
                 let names = name.map_or_else(|| source.kernels().collect(), |name| vec![name]);
-                rows.extend(names.into_iter().map(|name| unchecked(name, kind, error.to_string())));
+                rows.extend(names.into_iter().map(|name| unchecked(name, GapKind::NotRewritten, error.to_string())));
             }
         }
     }

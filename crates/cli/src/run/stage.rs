@@ -38,17 +38,16 @@ impl Stage {
     /// Links the libraries for `device`, with the runtime in front of it if `checked`.
     pub fn new(device: &Device, checked: bool, cache_dir: Option<&Path>) -> Result<Self> {
         let folder = plain_temporary_folder()?;
-        let unpack = |cache_dir| -> Result<_> {
-            let cache = Cache::open(cache_dir)?;
-            let libraries = Libraries::open(&cache)?;
-            let links = plan_links(&libraries, device, checked)?;
-            Ok((cache, libraries, links))
+        let opened = Cache::open(cache_dir).and_then(|cache| {
+            let entry = cache.libraries(libraries::ID);
+            Ok((entry.with_context(|| format!("cannot write to {}", cache.root().display()))?, cache))
+        });
+        let (entry, cache, cache_trouble) = match opened {
+            Ok((entry, cache)) => (Some(entry), cache, None),
+            Err(trouble) => (None, Cache::open(Some(&folder.path().join("cache")))?, Some(trouble)),
         };
-        let stand_in = folder.path().join("cache");
-        let ((cache, libraries, links), cache_trouble) = match unpack(cache_dir) {
-            Ok(unpacked) => (unpacked, None),
-            Err(trouble) => (unpack(Some(&stand_in))?, Some(trouble)),
-        };
+        let mut libraries = Libraries::new(entry);
+        let links = plan_links(&mut libraries, device, checked)?;
         for (name, target) in &links {
             symlink(target, folder.path().join(name)).context("cannot link capsan's libraries")?;
         }
@@ -103,7 +102,7 @@ pub fn plain_temporary_folder() -> Result<TempDir> {
     folder.context("cannot make a temporary folder in TMPDIR, /tmp or /dev/shm")
 }
 
-fn plan_links(libraries: &Libraries, device: &Device, checked: bool) -> Result<Vec<(&'static str, PathBuf)>> {
+fn plan_links(libraries: &mut Libraries, device: &Device, checked: bool) -> Result<Vec<(&'static str, PathBuf)>> {
     let mut links = Vec::new();
     let driver = match device {
         Device::Gpu { driver } => driver.clone(),

@@ -70,7 +70,7 @@ impl Translator {
             object: event.object.as_ref().map(|object| self.object(object)),
             neighbours: event.neighbours.iter().map(|object| self.object(object)).collect(),
             detail: event.detail.clone(),
-            other_suspects: Some(event.other_suspects.into()).filter(|launches| *launches > 0),
+            other_suspects: Some(event.other_suspects).filter(|launches| *launches > 0),
             ..Finding::new(kind, frames)
         }
     }
