@@ -77,3 +77,10 @@ impl fmt::Display for Fault {
 }
 
 impl std::error::Error for Fault {}
+
+impl Fault {
+    /// A fault that no one instruction caused.
+    pub(crate) fn of_launch(kind: FaultKind, kernel: &str) -> Self {
+        Self { kind, function: kernel.into(), line: 0, block: [0; 3], thread: [0; 3] }
+    }
+}

@@ -5,14 +5,23 @@
 //!
 //! Invariant: this crate knows nothing of checks or of the driver API.
 
+mod code;
+mod decode;
 mod device;
 mod fault;
 mod heap;
+mod kernel;
 mod launch;
+mod layout;
 mod module;
+mod numeric;
+mod routines;
+mod run;
 
 pub use device::{Device, Mapping};
 pub use fault::{Fault, FaultKind};
 pub use heap::Heap;
+pub use kernel::{Kernel, KernelInfo, Parameter};
 pub use launch::{Counters, Launch};
-pub use module::{Kernel, KernelInfo, LoadError, Module, Parameter, Program, Variable};
+pub use layout::GENERIC_WINDOWS;
+pub use module::{LoadError, Module, Program, Variable};

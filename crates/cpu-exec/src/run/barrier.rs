@@ -1,0 +1,147 @@
+//! The barriers of a block and of a cluster. Threads that have exited count as arrived.
+
+use super::context::Context;
+use crate::code::{LANES, lanes};
+
+/// A warp's call on one of its block's barriers. It takes effect when all the warp's live lanes have made it.
+#[derive(Clone, Copy)]
+pub struct BarrierRequest {
+    /// Which of the 16.
+    pub id: usize,
+    /// How many threads take part, or 0 for the whole block.
+    pub threads: u32,
+    /// Whether the warp waits, as it does for all but `bar.arrive`.
+    pub waits: bool,
+    /// The lanes whose predicate is true, for `bar.red`.
+    pub votes: u32,
+    /// Whether the block has counted it.
+    pub arrived: bool,
+}
+
+/// The outcome of a `bar.red`.
+#[derive(Clone, Copy, Default)]
+pub struct BarrierVotes {
+    /// Threads whose predicate was true.
+    pub ayes: u32,
+    /// Threads whose predicate was false.
+    pub noes: u32,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Barrier {
+    /// Warps, as a mask.
+    arrived: u32,
+    waiting: u32,
+    arrivals: u32,
+    /// Arrivals, or 0 for the whole block.
+    expected: u32,
+    votes: BarrierVotes,
+}
+
+/// A block's barriers, and which of its warps can run.
+#[derive(Default)]
+pub struct Barriers {
+    barriers: [Barrier; 16],
+    /// The barriers at which some warp has arrived, as a mask.
+    in_use: u32,
+    /// Warps that have not exited.
+    pub(super) live: u32,
+    /// Live warps that wait at no barrier.
+    pub(super) runnable: u32,
+    /// The votes at the barrier that each warp last passed.
+    pub votes: [BarrierVotes; LANES],
+}
+
+impl Barriers {
+    pub(super) fn reset(&mut self, warps: u32) {
+        for id in lanes(std::mem::take(&mut self.in_use)) {
+            self.barriers[id] = Barrier::default();
+        }
+        (self.live, self.runnable) = (warps, warps);
+    }
+
+    pub(super) fn exit(&mut self, warp: usize) {
+        self.live &= !(1 << warp);
+        self.runnable &= !(1 << warp);
+        for id in lanes(self.in_use) {
+            self.release_if_complete(id);
+        }
+    }
+
+    fn arrive(&mut self, warp: usize, live_lanes: u32, request: BarrierRequest) {
+        let barrier = &mut self.barriers[request.id];
+        barrier.arrived |= 1 << warp;
+        barrier.arrivals += 1;
+        barrier.expected = request.threads.div_ceil(LANES as u32);
+        barrier.votes.ayes += request.votes.count_ones();
+        barrier.votes.noes += (live_lanes & !request.votes).count_ones();
+        if request.waits {
+            barrier.waiting |= 1 << warp;
+            self.runnable &= !(1 << warp);
+        }
+        self.in_use |= 1 << request.id;
+        self.release_if_complete(request.id);
+    }
+
+    fn release_if_complete(&mut self, id: usize) {
+        let barrier = self.barriers[id];
+        if barrier.arrivals == barrier.expected || self.live & !barrier.arrived == 0 {
+            self.runnable |= barrier.waiting;
+            lanes(barrier.waiting).for_each(|warp| self.votes[warp] = barrier.votes);
+            self.barriers[id] = Barrier::default();
+            self.in_use &= !(1 << id);
+        }
+    }
+}
+
+impl Context<'_> {
+    /// Hands the warp's request to its block, and says whether the warp can go straight on.
+    pub(super) fn arrive_at_barrier(&mut self) -> bool {
+        let Some(request) = &mut self.warp.barrier else { return false };
+        request.arrived = true;
+        let (request, warp, live) = (*request, self.warp.index, self.live);
+        let barriers = &mut self.block().barriers;
+        barriers.arrive(warp, live, request);
+        barriers.runnable >> warp & 1 != 0
+    }
+}
+
+/// `barrier.cluster`. Each lane keeps a phase bit, which differs from the barrier's from its arrival until completion.
+#[derive(Default)]
+pub struct ClusterBarrier {
+    live: u32,
+    missing: u32,
+    /// All ones or all zeros.
+    phase: u32,
+}
+
+impl ClusterBarrier {
+    pub(super) fn new(threads: u32) -> Self {
+        Self { live: threads, missing: threads, phase: 0 }
+    }
+
+    /// The lanes of a warp that have arrived in a phase that is still incomplete.
+    pub fn pending(&self, phases: u32) -> u32 {
+        phases ^ self.phase
+    }
+
+    /// Counts the lanes of `mask` as arrived.
+    pub fn arrive(&mut self, phases: &mut u32, mask: u32) {
+        let new = mask & !self.pending(*phases);
+        *phases ^= new;
+        self.count(new);
+    }
+
+    pub(super) fn exit(&mut self, phases: u32, mask: u32) {
+        self.live -= mask.count_ones();
+        self.count(mask & !self.pending(phases));
+    }
+
+    fn count(&mut self, lanes: u32) {
+        self.missing -= lanes.count_ones();
+        if self.missing == 0 {
+            self.missing = self.live;
+            self.phase = !self.phase;
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! The state of a resident cluster, and the turns that its warps take. Without clusters, each block is one.
+//!
+//! A cluster stays on one host thread, so shared memory needs no atomic instructions.
+
+use std::time::Instant;
+
+use super::barrier::{BarrierRequest, Barriers, ClusterBarrier};
+use super::calls::Call;
+use super::context::{Context, Outcome};
+use super::grid::Grid;
+use super::strands::{Strand, Wait};
+use super::worker::Worker;
+use crate::code::{ALL_LANES, LANES, Plane};
+use crate::layout::{LOCAL_END, RANK_SHIFT, STACK_TOP};
+use crate::{Fault, FaultKind};
+
+/// The state of 32 threads. Its buffers are reused without clearing, as a GPU's are.
+#[derive(Default)]
+pub struct Warp {
+    /// Its index in the block.
+    pub index: usize,
+    /// The block's rank in the cluster.
+    pub rank: usize,
+    pub(super) live: u32,
+    pub(super) planes: Vec<Plane>,
+    pub(super) flags: Vec<u32>,
+    /// Local memory, a word of each lane to a row, from the highest address down.
+    pub stack: Vec<Plane>,
+    /// The lowest local address that does not fault. [`Warp::stack`] reaches at least this far.
+    pub(super) stack_bottom: u32,
+    pub(super) strands: Vec<Strand>,
+    /// The kernel's activation is first.
+    pub(super) calls: Vec<Call>,
+    pub(super) free_calls: Vec<u32>,
+    /// The block barrier at which some of its lanes wait.
+    pub barrier: Option<BarrierRequest>,
+    /// Each lane's phase of the cluster barrier.
+    pub cluster_phases: u32,
+    /// A digest of what recent polling instructions saw.
+    pub(super) polls: [u64; Self::POLL_SITES],
+    pub(super) long_runs: u32,
+}
+
+/// A special register, or the like, that is the same for a whole block.
+#[derive(Clone, Copy)]
+pub enum Scalar {
+    /// `%ctaid.x`, followed by `y` and `z`.
+    BlockId = 0,
+    /// `%ntid.x`, followed by `y` and `z`.
+    BlockSize = 3,
+    /// `%nctaid.x`, followed by `y` and `z`.
+    GridSize = 6,
+    /// The shared address of the block's offset 0.
+    SharedBase = 9,
+}
+
+/// The state that a block's warps share.
+#[derive(Default)]
+pub struct Block {
+    /// Indexed by [`Scalar`].
+    pub scalars: [u32; 10],
+    /// Shared memory, at least as long as the launch needs.
+    pub(super) shared: Vec<Plane>,
+    /// The barriers.
+    pub barriers: Barriers,
+}
+
+/// Why a cluster's slice of time ended.
+pub enum Progress {
+    /// Every thread has exited.
+    Done,
+    /// It has more to do.
+    Busy,
+    /// It is polling for something outside itself.
+    Stalled,
+    /// Nothing in it can run before this time.
+    Asleep(Instant),
+}
+
+/// Blocks that run together.
+#[derive(Default)]
+pub struct Cluster {
+    blocks: Vec<Block>,
+    warps: Vec<Warp>,
+    barrier: ClusterBarrier,
+    /// The warp whose turn is next.
+    next: usize,
+}
+
+impl Warp {
+    pub(super) const POLL_SITES: usize = 8;
+
+    fn start(&mut self, rank: usize, index: usize, grid: &Grid) {
+        let threads = (grid.block_threads as usize - index * LANES).min(LANES);
+        (self.index, self.rank, self.live) = (index, rank, ALL_LANES >> (LANES - threads));
+        (self.barrier, self.cluster_phases, self.long_runs) = (None, 0, 0);
+        self.polls = Default::default();
+        self.stack_bottom = LOCAL_END;
+        let frame = &grid.code.frame;
+        let call = Call {
+            code: grid.code,
+            first_plane: 0,
+            first_flag: 0,
+            frame_address: (STACK_TOP - frame.size) & !(frame.alignment - 1),
+            charged: frame.local_size,
+            depth: 0,
+            lanes: self.live,
+            caller: 0,
+            return_to: std::ptr::null(),
+            site: std::ptr::null(),
+        };
+        self.reserve(&call, grid.code);
+        self.free_calls.clear();
+        self.calls.clear();
+        self.calls.push(call);
+        self.strands.clear();
+        self.strands.push(Strand { ip: grid.code.ops.as_ptr(), lanes: self.live, call: 0, wait: Wait::Ready });
+    }
+}
+
+impl Block {
+    /// `blockIdx`.
+    pub fn id(&self) -> [u32; 3] {
+        [0, 1, 2].map(|axis| self.scalars[Scalar::BlockId as usize + axis])
+    }
+
+    fn start(&mut self, id: [u32; 3], rank: usize, grid: &Grid) {
+        for (scalar, values) in
+            [(Scalar::BlockId, id), (Scalar::BlockSize, grid.launch.block), (Scalar::GridSize, grid.launch.grid)]
+        {
+            self.scalars[scalar as usize..][..3].copy_from_slice(&values);
+        }
+        self.scalars[Scalar::SharedBase as usize] = (rank as u32) << RANK_SHIFT;
+        let planes = (grid.shared_end as usize).div_ceil(size_of::<Plane>());
+        if self.shared.len() < planes {
+            self.shared.resize(planes, Plane::default());
+        }
+        self.barriers.reset(u32::MAX >> (32 - grid.thread_ids.len()));
+    }
+}
+
+impl Cluster {
+    /// Makes this the launch's cluster of a given number, at the kernel's first instruction.
+    pub fn start(&mut self, number: u64, grid: &Grid) {
+        let (blocks, warps) = (grid.cluster_blocks as usize, grid.thread_ids.len());
+        self.blocks.resize_with(blocks, Block::default);
+        if self.warps.len() < blocks * warps {
+            self.warps.resize_with(blocks * warps, Warp::default);
+        }
+        for (rank, block) in self.blocks.iter_mut().enumerate() {
+            block.start(grid.block_id(number, rank as u32), rank, grid);
+            for (index, warp) in self.warps[rank * warps..][..warps].iter_mut().enumerate() {
+                warp.start(rank, index, grid);
+            }
+        }
+        self.barrier = ClusterBarrier::new(grid.cluster_blocks * grid.block_threads);
+        self.next = 0;
+    }
+
+    /// Gives the warps turns until all are done or stuck, or the worker's budget runs out.
+    pub fn run(&mut self, worker: &mut Worker, grid: &Grid) -> Result<Progress, Box<Fault>> {
+        let count = self.blocks.len() * grid.thread_ids.len();
+        loop {
+            let (mut stalled, mut alarm) = (false, None::<Instant>);
+            worker.advanced = false;
+            for _ in 0..count {
+                let warp = &mut self.warps[self.next];
+                self.next = if self.next + 1 == count { 0 } else { self.next + 1 };
+                if self.blocks[warp.rank].barriers.runnable >> warp.index & 1 == 0 {
+                    continue;
+                }
+                match Context::run(warp, &mut self.blocks, &mut self.barrier, worker, grid) {
+                    Outcome::Blocked => worker.advanced = true,
+                    Outcome::Stalled => stalled = true,
+                    Outcome::Asleep(time) => alarm = Some(alarm.map_or(time, |other| other.min(time))),
+                    // A loop that polls between barriers never stalls within one turn.
+                    Outcome::Expired if worker.stalled => return Ok(Progress::Stalled),
+                    Outcome::Expired => return Ok(Progress::Busy),
+                    Outcome::Faulted(fault) => return Err(fault),
+                }
+            }
+            let Some(unfinished) = self.blocks.iter().find(|block| block.barriers.live != 0) else {
+                return Ok(Progress::Done);
+            };
+            if worker.budget < 0 {
+                return Ok(if worker.stalled { Progress::Stalled } else { Progress::Busy });
+            }
+            if !worker.advanced {
+                return match alarm {
+                    _ if stalled => Ok(Progress::Stalled),
+                    Some(time) => Ok(Progress::Asleep(time)),
+                    None => Err(Box::new(Fault { block: unfinished.id(), ..grid.fault(FaultKind::Deadlock) })),
+                };
+            }
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! Running a launch: workers take clusters, a cluster takes turns among its warps, and a warp among its strands.
+//!
+//! Nothing here blocks on another GPU thread. Whatever waits gives up its turn, so every program that makes progress
+//! on a GPU does so on one core.
+
+mod barrier;
+mod calls;
+mod cluster;
+mod context;
+mod grid;
+mod memory;
+mod pool;
+mod strands;
+mod worker;
+
+pub use barrier::BarrierRequest;
+pub use calls::{CallSite, stack_charge};
+pub use cluster::{Scalar, Warp};
+pub use context::{Context, Stop};
+pub use grid::launch;
+pub use memory::{Access, Location, Reach, Window};
+pub use strands::Wait;
