@@ -111,6 +111,7 @@ def test_the_offered_suppression_silences_its_finding_and_is_counted(capsan, app
         (["no-such-program"], "no such program on PATH"),
         (["./no-such-program"], "No such file"),
         (["no-such.cu"], "cannot read no-such.cu"),
+        (["/usr/bin/srun", "app"], "Put capsan inside it"),
         (["/dev/null"], "Permission denied"),
         (["--no-such-option", "true"], "unexpected argument"),
         (["--quarantine", "lots", "true"], "expected a size"),

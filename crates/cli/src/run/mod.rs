@@ -82,6 +82,7 @@ fn execute(options: &options::Run, collector: &mut Collector, device_name: &mut 
         None if options.nvcc_flags.is_empty() => program::resolve(name)?,
         None => return Err(anyhow!("--nvcc-flags applies only when PROGRAM is a .cu file")),
     };
+    program::consider_launcher(&executable)?;
     if matches!(device, Device::Cpu) {
         program::require_shared_cudart(&executable)?;
     }

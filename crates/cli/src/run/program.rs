@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use object::{Object, ObjectSymbol, ReadCache};
 
-use crate::toolkit;
+use crate::{say, toolkit};
 
 /// The file that `name` runs, by the shell's rules.
 pub fn resolve(name: &OsStr) -> Result<PathBuf> {
@@ -19,6 +19,20 @@ pub fn resolve(name: &OsStr) -> Result<PathBuf> {
         Some(found) => Ok(found),
         None if path.is_file() => bail!("cannot run {0}: it is not on PATH\n  Did you mean `./{0}`?", path.display()),
         None => bail!("cannot run {}: no such program on PATH", path.display()),
+    }
+}
+
+/// Warns of, or refuses, a launcher whose processes would not be capsan's descendants and so would run unchecked.
+pub fn consider_launcher(program: &Path) -> Result<()> {
+    match program.file_name().and_then(OsStr::to_str).and_then(|name| name.split('.').next()) {
+        Some(name @ ("srun" | "sbatch")) => {
+            bail!("the processes that {name} starts would run unchecked\n  Put capsan inside it: `srun capsan ./app`.")
+        }
+        Some(name @ ("mpirun" | "mpiexec")) => {
+            say(&format!("note: only ranks on this machine are checked; `{name} ... capsan ./app` checks them all"));
+            Ok(())
+        }
+        _ => Ok(()),
     }
 }
 

@@ -71,6 +71,9 @@ impl Stage {
         let theirs = env::var_os("LD_LIBRARY_PATH");
         command.env("LD_LIBRARY_PATH", join([self.folder().as_os_str()].into_iter().chain(theirs.as_deref())));
         command.env(RUN_VARIABLE, self.folder());
+        // A program built with AddressSanitizer refuses to start behind a preload, although ours replaces no allocator.
+        let theirs = env::var_os("ASAN_OPTIONS");
+        command.env("ASAN_OPTIONS", join(["verify_asan_link_order=0".as_ref()].into_iter().chain(theirs.as_deref())));
     }
 }
 

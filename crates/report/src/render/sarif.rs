@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 
+use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
 use super::Style;
@@ -16,34 +17,62 @@ pub fn report(report: &Report, style: &Style) -> String {
     let mut rules: Vec<_> = Kind::ALL.map(|kind| rule(kind.name(), wording::meaning(kind), "error")).into();
     rules.push(rule(WARNING_RULE, "Something may be a memory bug.", "warning"));
 
-    let mut results: Vec<_> = report.findings.iter().map(|each| finding(each, style)).collect();
-    results.extend(report.warnings.iter().map(|each| result(WARNING_RULE, "warning", &wording::warning(each), style)));
-    results.extend(report.suppressed.iter().map(|each| {
-        let mut result = finding(each, style);
-        result["suppressions"] = json!([{ "kind": "external" }]);
-        result
-    }));
-
     let notification = |level: &str, text: &str| json!({ "level": level, "message": message(text) });
     let failures = report.failures.iter().map(|failure| notification("error", &failure.message));
     let remarks = wording::summary(report).into_iter().map(|remark| {
         let level = if remark.remedy.is_some() { "warning" } else { "note" };
         notification(level, &format!("{}: {}", remark.topic, remark.text))
     });
-    let mut run = json!({
+    let mut about = json!({
         "tool": { "driver": { "name": "capsan", "version": report.version, "rules": rules } },
         "invocations": [{
             "executionSuccessful": report.failures.is_empty(),
             "toolExecutionNotifications": failures.chain(remarks).collect::<Vec<_>>(),
         }],
-        "results": results,
     });
     if let Some(base) = &style.base {
         let uri = format!("file://{}/", encode(base.trim_end_matches('/')));
-        run["originalUriBaseIds"] = json!({ "SRCROOT": { "uri": uri } });
+        about["originalUriBaseIds"] = json!({ "SRCROOT": { "uri": uri } });
     }
-    let log = json!({ "$schema": "https://json.schemastore.org/sarif-2.1.0.json", "version": "2.1.0", "runs": [run] });
-    format!("{log:#}\n")
+    let runs = [Run { about, results: Results { report, style } }];
+    let log = Log { schema: "https://json.schemastore.org/sarif-2.1.0.json", version: "2.1.0", runs };
+    serde_json::to_string_pretty(&log).expect("the log has only string keys") + "\n"
+}
+
+#[derive(Serialize)]
+struct Log<'a> {
+    #[serde(rename = "$schema")]
+    schema: &'static str,
+    version: &'static str,
+    runs: [Run<'a>; 1],
+}
+
+#[derive(Serialize)]
+struct Run<'a> {
+    #[serde(flatten)]
+    about: Value,
+    results: Results<'a>,
+}
+
+/// Built one at a time as they are written, since each takes far more memory as a tree than as text.
+struct Results<'a> {
+    report: &'a Report,
+    style: &'a Style,
+}
+
+impl Serialize for Results<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Results { report, style } = self;
+        let findings = report.findings.iter().map(|each| finding(each, style));
+        let warnings =
+            report.warnings.iter().map(|each| result(WARNING_RULE, "warning", &wording::warning(each), style));
+        let suppressed = report.suppressed.iter().map(|each| {
+            let mut result = finding(each, style);
+            result["suppressions"] = json!([{ "kind": "external" }]);
+            result
+        });
+        serializer.collect_seq(findings.chain(warnings).chain(suppressed))
+    }
 }
 
 fn finding(finding: &Finding, style: &Style) -> Value {

@@ -100,7 +100,8 @@ fn launches(report: &Report) -> Remark {
         place += &format!(", in {} runs", report.runs.len());
     }
     if coverage.launches == 0 {
-        return Remark { topic: "checked", text: format!("no kernel was launched{place}"), remedy: None };
+        let remedy = Some("if some should have been, check that CUDA starts and that nothing clears LD_PRELOAD");
+        return Remark { topic: "checked", text: format!("no kernel was launched{place}"), remedy };
     }
     let mut text = format!("{} of {}{place}", coverage.checked_launches(), count(coverage.launches, "launch"));
     if coverage.proved_launches > 0 {
