@@ -9,7 +9,7 @@ TOOLKIT := $(CUDA)/installed
 endif
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH):$(CURDIR)/$(CUDA)/nvidia/cu13/bin
 
-.PHONY: demo test lint bench release
+.PHONY: demo test lint bench release wheel
 
 # Shows a bug being caught, and then its fix running clean.
 demo: release $(TOOLKIT)
@@ -20,6 +20,7 @@ demo: release $(TOOLKIT)
 # The tests and the command share the dev profile, so that each crate is compiled as few times as it can be.
 test: lint $(TOOLKIT)
 	cargo test --workspace
+	packaging/build-for-tests
 	$(VENV)/bin/pytest -n auto --dist worksteal $(PYTEST_FLAGS)
 
 lint: $(VENV)/installed
@@ -34,6 +35,9 @@ bench: release $(TOOLKIT)
 
 release:
 	cargo build --release
+
+wheel: $(VENV)/installed
+	packaging/build-wheel
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
