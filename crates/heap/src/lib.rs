@@ -28,7 +28,6 @@ mod nursery;
 mod quarantine;
 mod space;
 mod statistics;
-pub mod table;
 
 pub use allocation::{Allocation, Backing};
 pub use directory::Resolved;

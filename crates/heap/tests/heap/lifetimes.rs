@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use capsan_capability::{Demand, Permissions, Violation, extent};
-use capsan_heap::{Error, Fence, FreeError, Options, Quarantine, Request, Resolved, table};
+use capsan_heap::{Error, Fence, FreeError, Options, Quarantine, Request, Resolved};
 
 use crate::fake::*;
 
@@ -246,13 +246,4 @@ fn the_plain_quarantine_evicts_the_oldest() {
     assert_eq!(quarantine.bytes(), 40);
     assert_eq!(quarantine.push(500, 'd'), ['b']);
     assert_eq!((quarantine.drain(), quarantine.bytes()), (vec!['d'], 0));
-}
-
-#[test]
-fn a_padded_block_has_a_margin_on_each_side() {
-    for size in [1, 511, 512, 4096, 5000] {
-        let padded = table::padded(size).unwrap();
-        assert!(padded.offset > 0 && padded.offset.is_multiple_of(512) && padded.offset + size < padded.total);
-    }
-    assert_eq!(table::padded(u64::MAX - 100), None);
 }
