@@ -49,7 +49,7 @@ pub fn reserve(hint: u64, len: u64, alignment: u64) -> Result<u64> {
 
 /// Keeps everything else away from the generic addresses of shared and local memory.
 pub fn reserve_windows() {
-    let windows = 0x7e80_0000_0000..0x7e81_0000_0000;
+    let windows = capsan_cpu_exec::GENERIC_WINDOWS;
     // SAFETY: nothing is replaced.
     let _ = unsafe { map(windows.start, windows.end - windows.start, PROT_NONE, ANONYMOUS | MAP_FIXED_NOREPLACE, -1) };
 }
