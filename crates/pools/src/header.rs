@@ -1,0 +1,60 @@
+//! The one entry point behind `capsan.h`. Programs are built against copies of that header, so no request may ever
+//! change its number or its meaning, and an unknown one does nothing.
+
+use crate::{End, Ledger, Part, blocks, enter};
+use capsan_capability::Permissions;
+use capsan_cuda_abi::{CUstream, Ptr, c_char};
+
+const POOL_CREATE: u32 = 1;
+const POOL_RESET: u32 = 2;
+const POOL_DESTROY: u32 = 3;
+const BLOCK_ALLOC: u32 = 4;
+const BLOCK_ALLOC_ON: u32 = 5;
+const BLOCK_RESIZE: u32 = 6;
+const BLOCK_PERMIT: u32 = 7;
+const BLOCK_FREE: u32 = 8;
+const BLOCK_FREE_ON: u32 = 9;
+const SCOPE_BEGIN: u32 = 10;
+const SCOPE_END: u32 = 11;
+const NAME: u32 = 12;
+// The rest are for the hooks that capsan puts into Python.
+const CUPY_MALLOC: u32 = 100;
+const CUPY_FREE: u32 = 101;
+const QUARANTINE_BUDGET: u32 = 102;
+
+/// `value` is a stream, permissions or the address of a name, as the request has it.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn capsan_request(request: u32, base: u64, size: u64, value: u64) -> u64 {
+    // SAFETY: only `NAME` uses this, and its caller passes a C string.
+    let text = unsafe { Ptr::new(value as *const c_char) };
+    enter(|ledger| {
+        match request {
+            QUARANTINE_BUDGET => return ledger.quarantine_budget(),
+            NAME => text.c_str().iter().for_each(|name| ledger.name(base, &name.to_string_lossy())),
+            _ if base == 0 => {}
+            _ => derive(ledger, request, base, size, value),
+        }
+        0
+    })
+}
+
+fn derive(ledger: &dyn Ledger, request: u32, base: u64, size: u64, value: u64) {
+    let permissions = Some(Permissions::from_bits(value as u8));
+    let stream = if value == 0 { CUstream::LEGACY } else { CUstream(value as usize) };
+    match request {
+        POOL_CREATE => ledger.declare("capsan_pool_create", Part::Pool, base, size, None),
+        POOL_RESET => ledger.reset("capsan_pool_reset", base),
+        POOL_DESTROY => ledger.release("capsan_pool_destroy", Part::Pool, base, End::Forgotten),
+        BLOCK_ALLOC => ledger.declare("capsan_block_alloc", Part::Block, base, size, None),
+        BLOCK_ALLOC_ON => blocks::allocated(ledger, "capsan_block_alloc_on", Part::OrderedBlock, base, size, stream),
+        BLOCK_RESIZE => ledger.resize("capsan_block_resize", base, size),
+        BLOCK_PERMIT => ledger.permit("capsan_block_permit", base, permissions),
+        BLOCK_FREE => blocks::freed(ledger, "capsan_block_free", base, End::Freed),
+        BLOCK_FREE_ON => blocks::freed(ledger, "capsan_block_free_on", base, End::FreedIn(stream)),
+        SCOPE_BEGIN => ledger.declare("capsan_scope_begin", Part::Scope, base, size, permissions),
+        SCOPE_END => ledger.release("capsan_scope_end", Part::Scope, base, End::Forgotten),
+        CUPY_MALLOC => blocks::allocated(ledger, "CuPy's pool", Part::Block, base, size, stream),
+        CUPY_FREE => blocks::freed(ledger, "CuPy's pool", base, End::Freed),
+        _ => {}
+    }
+}
