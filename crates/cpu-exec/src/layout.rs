@@ -47,3 +47,10 @@ pub fn function_address(index: u32) -> u64 {
 pub fn function_index(address: u64) -> Option<usize> {
     usize::try_from(address / 8).ok().filter(|_| address.is_multiple_of(8))?.checked_sub(1)
 }
+
+/// Where a 16-byte chunk of shared memory goes under a swizzle of `bits` bits: 1, 2 or 3 for 32, 64 or 128 bytes.
+///
+/// `first_row` is the 128-byte row, modulo 8, at which the pattern starts.
+pub fn swizzle(address: u32, bits: u32, first_row: u32) -> u32 {
+    address ^ ((address >> 7).wrapping_sub(first_row) & ((1 << bits) - 1)) << 4
+}

@@ -17,6 +17,7 @@ mod module;
 mod numeric;
 mod routines;
 mod run;
+mod tensor_map;
 
 pub use device::{Device, Mapping};
 pub use fault::{Fault, FaultKind};
@@ -25,3 +26,4 @@ pub use kernel::{Kernel, KernelInfo, Parameter};
 pub use launch::{Counters, Launch};
 pub use layout::GENERIC_WINDOWS;
 pub use module::{LoadError, Module, Program, Variable};
+pub use tensor_map::TensorMap;

@@ -74,8 +74,10 @@ impl Builder<'_> {
         }
         let flag = self.names.carry.unwrap_or_else(|| self.variable(Class::Word));
         self.names.carry = Some(flag);
-        let routine = if subtracts { &integer::SUB_WITH_BORROW } else { &integer::ADD_WITH_CARRY };
-        let mut step = self.op(routine, &[a, b, if carries_in { flag } else { word(0) }])?;
+        // A GPU adds the complement, so the flag is set when there is no borrow. The ISA does not say so, but nvcc's
+        // 128-bit division follows `subc.cc` with `addc` and relies on it.
+        let (routine, b) = (&integer::ADD_WITH_CARRY, if subtracts { self.invert(b)? } else { b });
+        let mut step = self.op(routine, &[a, b, if carries_in { flag } else { word(subtracts.into()) }])?;
         let mut result = step.low()?;
         if a.class == Class::Wide {
             step = self.op(routine, &[a.high()?, b.high()?, step.high()?])?;

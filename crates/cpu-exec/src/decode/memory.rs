@@ -206,6 +206,10 @@ impl<'a> Builder<'a> {
         self.modifiers.take("async").then_some(())?;
         if self.modifiers.choose(&["commit_group", "wait_group", "wait_all"]).is_some() {
             return self.hint();
+        } else if self.modifiers.take("bulk") {
+            return self.copy_bulk();
+        } else if self.modifiers.take("mbarrier") {
+            return self.arrive_after_copies();
         }
         self.modifiers.ignore_caching();
         let (to, from) = (self.modifiers.space(), self.modifiers.space());

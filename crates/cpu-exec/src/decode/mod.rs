@@ -5,6 +5,7 @@
 //! becomes an operation that ends the launch with its name, so only code that runs has to be supported.
 
 mod allocate;
+mod asynchronous;
 mod atomic;
 mod bits;
 mod builder;
@@ -16,6 +17,7 @@ mod float;
 mod flow;
 mod frame;
 mod integer;
+mod matrix;
 mod memory;
 mod modifiers;
 mod moves;
@@ -145,6 +147,11 @@ impl Builder<'_> {
             "isspacep" => self.test_space(),
             "mapa" | "getctarank" => self.cluster_address(),
             "ld" | "ldu" => self.load_instruction(),
+            "st" if self.modifiers.take("async") => self.signalling(Self::store_instruction),
+            "red" if self.modifiers.take("async") => self.signalling(Self::atomic),
+            "mbarrier" => self.mbarrier(),
+            "tensormap" => self.tensor_map(),
+            "mma" | "wmma" | "wgmma" | "ldmatrix" | "stmatrix" | "movmatrix" => self.matrix(),
             "st" => self.store_instruction(),
             "cp" => self.copy_async(),
             "atom" | "red" => self.atomic(),

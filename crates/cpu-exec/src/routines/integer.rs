@@ -81,10 +81,6 @@ lanewise! {
         let (partial, sum) = (a + b, a + b + carry);
         W { low: sum, high: ones(partial.simd_lt(a) | sum.simd_lt(partial)) & 1 }
     }
-    /// The difference, and above it the borrow.
-    SUB_WITH_BORROW(a: U, b: U, borrow: U) -> W {
-        W { low: a - b - borrow, high: ones(a.simd_lt(b) | (a - b).simd_lt(borrow)) & 1 }
-    }
 
     PACK(low: U, high: U) -> W { W { low, high } }
     WIDEN_SIGNED(a: I) -> W { W { low: bits(a), high: bits(a >> 31) } }

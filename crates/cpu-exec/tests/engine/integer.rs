@@ -71,6 +71,7 @@ fn arithmetic() {
 
 #[test]
 fn carry_chains() {
+    check("sub.cc.u32 %r5, %r1, %r2; addc.u32 %r0, 0, 0", |a, b, _| (a as u32 >= b as u32).into());
     let halves = "{ .reg .b32 x, y, z, w; mov.b64 {x, y}, %d1; mov.b64 {z, w}, %d2;";
     check(
         &format!(

@@ -20,9 +20,12 @@ pub const STORE: &str = "mad.wide.u32 %d0, %i, 4, %a; st.global.u32 [%d0], %r0;"
 #[derive(Default)]
 struct Line([AtomicU32; 4]);
 
+/// A start, a length in bytes, and the contents.
+type Buffer = (u64, u64, Arc<Vec<Line>>);
+
 #[derive(Default)]
 pub struct Machine {
-    buffers: Mutex<Vec<(u64, u64, Arc<Vec<Line>>)>>,
+    buffers: Mutex<Vec<Buffer>>,
     pub output: Mutex<Vec<u8>>,
     pub cancelled: AtomicBool,
     pub heap: Option<Arc<Heap>>,
@@ -55,7 +58,7 @@ unsafe impl Device for Machine {
 }
 
 impl Machine {
-    fn buffer(&self, address: u64) -> Option<(u64, u64, Arc<Vec<Line>>)> {
+    fn buffer(&self, address: u64) -> Option<Buffer> {
         self.buffers.lock().unwrap().iter().find(|(start, len, _)| address.wrapping_sub(*start) < *len).cloned()
     }
 

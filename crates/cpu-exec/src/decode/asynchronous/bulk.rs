@@ -1,0 +1,114 @@
+//! `cp.async.bulk` and `cp.reduce.async.bulk`.
+
+use capsan_ptx::{Space, Type};
+
+use super::mbarrier::Change;
+use crate::FaultKind;
+use crate::code::{Class, lanes};
+use crate::decode::atomic::{OPERATIONS, Update, modify, update};
+use crate::decode::builder::Builder;
+use crate::decode::place::{Place, word};
+use crate::layout::RANK_SHIFT;
+use crate::run::{Access, Context, Location, Window};
+
+/// Sizes and addresses are multiples of this.
+pub const CHUNK: u32 = 16;
+
+/// One end of a copy is in shared memory, so no larger one is in range.
+const MAX_BYTES: u64 = 1 << RANK_SHIFT;
+
+/// How a copy into shared memory is announced, and to whom.
+#[derive(Clone, Copy)]
+pub struct Delivery {
+    signals: bool,
+    multicasts: bool,
+}
+
+impl Delivery {
+    /// Calls `write` for each block that receives the copy, with that block's address, and then signals its barrier.
+    pub fn deliver(
+        self,
+        cx: &mut Context,
+        to: Location,
+        [barrier, receivers]: [u64; 2],
+        bytes: usize,
+        mut write: impl FnMut(&mut Context, Location) -> Result<(), FaultKind>,
+    ) -> Result<(), FaultKind> {
+        for rank in lanes(if self.multicasts { receivers as u16 } else { 1 }.into()) {
+            let in_receiver = |address: u64| match self.multicasts {
+                true => address % (1 << RANK_SHIFT) + ((rank as u64) << RANK_SHIFT),
+                false => address,
+            };
+            write(cx, Location { address: in_receiver(to.address), ..to })?;
+            if self.signals {
+                Change::completing(bytes as u32)
+                    .apply(cx, Location { window: Window::Shared, address: in_receiver(barrier), ..to })?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Combines elements of `size` bytes with those in memory.
+pub fn reduce(cx: &mut Context, to: Location, bytes: &[u8], size: u32, update: &Update) -> Result<(), FaultKind> {
+    for (offset, element) in (0..).step_by(size as usize).zip(bytes.chunks_exact(size as usize)) {
+        let value = element.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte));
+        let reach = cx.locate(to.ip, Access::write(to.window, size), to.plus(offset).address, to.lane)?;
+        // SAFETY: `locate` has checked the access.
+        unsafe { modify(reach.host, size, reach.window == Window::Global, |old| update(old, value, 0)) };
+    }
+    Ok(())
+}
+
+impl Builder<'_> {
+    /// Takes the completion mechanism, whose operands start at `first`. Gives the barrier and the mask of receivers.
+    pub(super) fn delivery(&mut self, first: usize) -> Option<(Delivery, [Place; 2])> {
+        self.modifiers.ignore(&["bulk_group"]);
+        let delivery = Delivery {
+            signals: self.modifiers.take("mbarrier::complete_tx::bytes"),
+            multicasts: self.modifiers.take("multicast::cluster"),
+        };
+        let barrier = if delivery.signals { self.pointer(first, Space::SharedCluster)?.0 } else { word(0) };
+        let receivers = if delivery.multicasts { self.input(first + 1, Type::B16)? } else { word(0) };
+        Some((delivery, [barrier, receivers]))
+    }
+
+    /// Every bulk copy and reduction.
+    pub fn copy_bulk(&mut self) -> Option<()> {
+        if self.modifiers.take("prefetch") {
+            return self.hint();
+        }
+        self.modifiers.ignore_caching();
+        self.modifiers.ignore(&["noftz"]);
+        let operation = if self.modifiers.take("reduce") { Some(self.modifiers.choose(&OPERATIONS)?) } else { None };
+        let (to, from) = (self.modifiers.space(), self.modifiers.space());
+        if self.modifiers.take("tensor") {
+            return self.copy_tensor(to, operation);
+        }
+        let reduction = match operation {
+            Some(operation) => {
+                let ty = self.modifiers.ty().filter(|ty| (16..=64).contains(&ty.bits()))?;
+                Some((ty.bytes(), update(operation, ty, ty == Type::F32)?))
+            }
+            None => None,
+        };
+        let ((destination, to), (source, from)) = (self.pointer(0, to)?, self.pointer(1, from)?);
+        let (size, (delivery, [barrier, receivers])) = (self.input(2, Type::U32)?, self.delivery(3)?);
+        let copy = move |cx: &mut Context, ip, lane, [destination, source, size, barrier, receivers, _]: [u64; 6]| {
+            if !size.is_multiple_of(CHUNK.into()) || size > MAX_BYTES {
+                return Err(FaultKind::IllegalInstruction(
+                    "the size of a bulk copy is too large, or not a multiple of 16",
+                ));
+            }
+            let mut bytes = vec![0; size as usize];
+            cx.read_bytes(Location { ip, lane, window: from, address: source }, CHUNK, &mut bytes)?;
+            let destination = Location { ip, lane, window: to, address: destination };
+            delivery.deliver(cx, destination, [barrier, receivers], bytes.len(), |cx, to| match &reduction {
+                Some((size, update)) => reduce(cx, to, &bytes, *size, update),
+                None => cx.write_bytes(to, CHUNK, &bytes),
+            })?;
+            Ok(0)
+        };
+        self.per_lane(Class::Word, &[destination, source, size, barrier, receivers], Box::new(copy)).map(drop)
+    }
+}

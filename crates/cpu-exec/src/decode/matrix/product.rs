@@ -1,0 +1,187 @@
+//! `mma` and `wmma.mma`, and the arithmetic that `wgmma` shares with them.
+
+use capsan_ptx::Type;
+use fearless_simd::{Level, dispatch};
+
+use super::fragment::{Element, Fragment, Role, Shape};
+use crate::code::{Argument, Class, LANES, lanes};
+use crate::decode::builder::Builder;
+use crate::decode::place::Place;
+use crate::routines::float;
+use crate::run::Context;
+
+/// A type that sums are kept in.
+pub trait Number: Copy + Default + From<f32> + Send + Sync + 'static {
+    fn read(cx: &Context, argument: Argument) -> [Self; LANES];
+    fn write(cx: &mut Context, argument: Argument, values: &[Self; LANES], mask: u32);
+    fn plus_product(self, a: Self, b: Self) -> Self;
+}
+
+impl Number for f32 {
+    #[inline(always)]
+    fn read(cx: &Context, argument: Argument) -> [Self; LANES] {
+        cx.words(argument.slot).map(Self::from_bits)
+    }
+
+    #[inline(always)]
+    fn write(cx: &mut Context, argument: Argument, values: &[Self; LANES], mask: u32) {
+        if mask == cx.live {
+            *cx.words_mut(argument.slot) = values.map(Self::to_bits);
+        } else {
+            lanes(mask).for_each(|lane| cx.words_mut(argument.slot)[lane] = values[lane].to_bits());
+        }
+    }
+
+    /// The factors are so short that their product is exact.
+    #[inline(always)]
+    fn plus_product(self, a: Self, b: Self) -> Self {
+        self + a * b
+    }
+}
+
+impl Number for f64 {
+    fn read(cx: &Context, argument: Argument) -> [Self; LANES] {
+        std::array::from_fn(|lane| Self::from_bits(cx.get(argument, lane)))
+    }
+
+    fn write(cx: &mut Context, argument: Argument, values: &[Self; LANES], mask: u32) {
+        lanes(mask).for_each(|lane| cx.set(argument, lane, values[lane].to_bits()));
+    }
+
+    #[inline(always)]
+    fn plus_product(self, a: Self, b: Self) -> Self {
+        a.mul_add(b, self)
+    }
+}
+
+/// A and B for one warp, arranged so that each register of the sum is a lane-wise dot product.
+pub struct Factors<T> {
+    shape: Shape,
+    /// For each tile of eight rows and each `k`: each row's element, for the four lanes of that row.
+    a: Vec<[[T; 4]; 8]>,
+    /// For each tile of eight columns, its even and then its odd ones, and each `k`: the four elements.
+    b: Vec<[T; 4]>,
+}
+
+impl<T: Number> Factors<T> {
+    pub fn new(shape: Shape) -> Self {
+        Self {
+            shape,
+            a: vec![Default::default(); shape.m / 8 * shape.k],
+            b: vec![Default::default(); shape.n / 4 * shape.k],
+        }
+    }
+
+    #[inline(always)]
+    pub fn set_a(&mut self, row: usize, k: usize, value: T) {
+        self.a[row / 8 * self.shape.k + k][row % 8] = [value; 4];
+    }
+
+    #[inline(always)]
+    pub fn set_b(&mut self, k: usize, column: usize, value: T) {
+        self.b[(column / 8 * 2 + column % 2) * self.shape.k + k][column % 8 / 2] = value;
+    }
+
+    /// Takes A or B from one register for each element of a lane.
+    pub fn fill(&mut self, cx: &Context, fragment: Fragment, elements: &[Argument]) {
+        let run = fragment.per_register();
+        for (index, &element) in elements.iter().enumerate() {
+            let ((row, column), values) = (fragment.position(0, index), T::read(cx, element));
+            for (group, values) in values.as_chunks::<4>().0.iter().enumerate() {
+                for (member, &value) in values.iter().enumerate() {
+                    match fragment.role {
+                        Role::A => self.set_a(row + group, column + member * run, value),
+                        _ => self.set_b(row + member * run, column + group, value),
+                    }
+                }
+            }
+        }
+    }
+
+    /// Adds the product to `addends`, or to zero, and writes it to `results`.
+    pub fn accumulate(&self, cx: &mut Context, results: &[Argument], addends: Option<&[Argument]>, mask: u32) {
+        let addend = |index: usize| addends.map_or([T::default(); LANES], |addends| T::read(cx, addends[index]));
+        let mut sums: Vec<_> = (0..results.len()).map(addend).collect();
+        dispatch!(Level::new(), _ => self.add_product(&mut sums));
+        results.iter().zip(&sums).for_each(|(&result, sum)| T::write(cx, result, sum, mask));
+    }
+
+    #[inline(always)]
+    fn add_product(&self, sums: &mut [[T; LANES]]) {
+        let (k, tiles_down) = (self.shape.k, self.shape.m / 8);
+        for (tile, pair) in sums.as_chunks_mut::<2>().0.iter_mut().enumerate() {
+            let (a, (even, odd)) =
+                (&self.a[tile % tiles_down * k..][..k], self.b[tile / tiles_down * 2 * k..][..2 * k].split_at(k));
+            let [mut even_sum, mut odd_sum] = *pair;
+            for ((a, even), odd) in a.iter().zip(even).zip(odd) {
+                for lane in 0..LANES {
+                    even_sum[lane] = even_sum[lane].plus_product(a.as_flattened()[lane], even[lane % 4]);
+                    odd_sum[lane] = odd_sum[lane].plus_product(a.as_flattened()[lane], odd[lane % 4]);
+                }
+            }
+            *pair = [even_sum, odd_sum];
+        }
+    }
+}
+
+/// The class in which some operands are summed, if they agree on one.
+pub fn common_class(elements: &[Element]) -> Option<Class> {
+    let class = |element: &Element| match element {
+        Element::Float(Type::F64) | Element::Integer { .. } => Class::Wide,
+        Element::Float(_) => Class::Word,
+    };
+    elements
+        .iter()
+        .map(class)
+        .min_by_key(|class| class.planes())
+        .filter(|&least| elements.iter().all(|element| class(element) == least))
+}
+
+impl Builder<'_> {
+    /// `mma` and `wmma.mma`.
+    pub(super) fn multiply_fragments(&mut self) -> Option<()> {
+        self.modifiers.ignore(&["row", "col", "popc", "and", "rn"]);
+        let (shape, differs) = (self.modifiers.take_with(Shape::parse)?, self.modifiers.take("xor"));
+        let types: Vec<_> = std::iter::from_fn(|| self.modifiers.take_with(Element::parse)).collect();
+        let [d, a, b, c] = match types[..] {
+            [d, c] => [d, Element::Float(Type::F16), Element::Float(Type::F16), c],
+            [d, a, b, c] => [d, a, b, c],
+            _ => return None,
+        };
+        let (class, _) = (common_class(&[d, a, b, c])?, Fragment::new(shape, Role::Sum, d)?);
+        let [a, b, c] =
+            [Fragment::new(shape, Role::A, a)?, Fragment::new(shape, Role::B, b)?, Fragment::new(shape, Role::Sum, c)?];
+        let mut sources = [self.read_fragment(1, a)?, self.read_fragment(2, b)?, self.read_fragment(3, c)?];
+        if differs {
+            self.count_differences(shape, &mut sources)?;
+        }
+        let results: Vec<_> = (0..c.len()).map(|_| self.temporary(class)).collect();
+        let multiply = if class == Class::Wide { multiply::<f64> } else { multiply::<f32> };
+        self.action(&results, &sources.concat(), move |cx, _, arguments, mask| {
+            multiply(cx, [a, b, c], arguments, mask);
+            Ok(())
+        });
+        self.write_fragment(d, &results)
+    }
+
+    /// Turns `.xor.popc` into a product: for single bits, `a ^ b` is `1/2 + 2 (a - 1/2) (1/2 - b)`.
+    fn count_differences(&mut self, shape: Shape, sources: &mut [Vec<Place>; 3]) -> Option<()> {
+        let constant = |value: f64| crate::decode::place::wide(value.to_bits());
+        for (values, (scale, offset)) in sources.iter_mut().zip([(2.0, -1.0), (-1.0, 0.5), (1.0, shape.k as f64 / 2.0)])
+        {
+            for value in values {
+                *value = self.op(&float::FMA_DOUBLE, &[*value, constant(scale), constant(offset)])?;
+            }
+        }
+        Some(())
+    }
+}
+
+/// The arguments are the elements of D, A, B and C.
+fn multiply<T: Number>(cx: &mut Context, [a, b, c]: [Fragment; 3], arguments: &[Argument], mask: u32) {
+    let (results, sources) = arguments.split_at(c.len());
+    let mut factors = Factors::<T>::new(c.shape);
+    factors.fill(cx, a, &sources[..a.len()]);
+    factors.fill(cx, b, &sources[a.len()..][..b.len()]);
+    factors.accumulate(cx, results, Some(&sources[a.len() + b.len()..]), mask);
+}

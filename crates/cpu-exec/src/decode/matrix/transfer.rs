@@ -1,0 +1,157 @@
+//! Moving fragments between registers and memory.
+
+use capsan_ptx::Type;
+
+use super::fragment::{Element, Fragment, Role, Shape};
+use crate::code::{Argument, Class, Ip, LANES, lanes};
+use crate::decode::builder::Builder;
+use crate::decode::place::{Place, word};
+use crate::routines::memory::{read_lane, write_lane};
+use crate::run::{Access, Context, Location, Stop, Window};
+
+/// An 8 by 8 matrix of 16-bit elements, row by row, which is also a word for each lane.
+type Tile = [u32; LANES];
+
+fn transposed(tile: &Tile) -> Tile {
+    let element = |row: usize, column: usize| tile[row * 4 + column / 2] >> (column % 2 * 16) & 0xffff;
+    std::array::from_fn(|lane| element(lane % 4 * 2, lane / 4) | element(lane % 4 * 2 + 1, lane / 4) << 16)
+}
+
+fn write_tile(cx: &mut Context, register: Argument, tile: &Tile, mask: u32) {
+    let (is_whole, words) = (mask == cx.live, cx.words_mut(register.slot));
+    if is_whole { *words = *tile } else { lanes(mask).for_each(|lane| words[lane] = tile[lane]) }
+}
+
+/// Where the row is that a lane names.
+fn locate_row(cx: &mut Context, ip: Ip, access: Access, address: Argument, lane: usize) -> Result<*mut u8, Stop> {
+    let reach = cx.locate(ip, access, cx.get(address, lane), lane).map_err(|kind| Stop::new(lane, kind))?;
+    if reach.window != Window::Shared {
+        return Err(Stop::new(lane, crate::FaultKind::IllegalAddress(cx.get(address, lane))));
+    }
+    Ok(reach.host)
+}
+
+impl Builder<'_> {
+    fn tile_modifiers(&mut self) -> Option<bool> {
+        (self.modifiers.take("m8n8") && self.modifiers.take("b16")).then(|| self.modifiers.take("trans"))
+    }
+
+    /// `movmatrix`.
+    pub(super) fn transpose(&mut self) -> Option<()> {
+        self.tile_modifiers()?;
+        let (source, result) = (self.inputs([Type::B32])?, self.temporary(Class::Word));
+        self.action(&[result], &source, |cx, _, arguments, mask| {
+            write_tile(cx, arguments[0], &transposed(cx.words(arguments[1].slot)), mask);
+            Ok(())
+        });
+        self.finish(result)
+    }
+
+    /// `ldmatrix` and `stmatrix`. Each of the first eight lanes for each matrix gives the address of a row.
+    pub(super) fn move_rows(&mut self) -> Option<()> {
+        let (transposes, space) = (self.tile_modifiers()?, self.modifiers.space());
+        let count: usize = self.modifiers.choose(&["x1", "x2", "x4"])?[1..].parse().ok()?;
+        let orient = move |tile: &Tile| if transposes { transposed(tile) } else { *tile };
+        let row_lanes = u32::MAX >> (LANES - 8 * count);
+        let loads = self.instruction.opcode == "ldmatrix";
+        let registers = self.elements(self.operand(usize::from(!loads))?, count as u32)?;
+        let (address, window) = self.pointer(usize::from(loads), space)?;
+        if !loads {
+            let mut sources: Vec<_> =
+                registers.iter().map(|register| self.source(register, Type::B32)).collect::<Option<_>>()?;
+            sources.push(address);
+            self.action(&[], &sources, move |cx, ip, arguments, mask| {
+                let tiles = [0, 1, 2, 3].map(|index| orient(cx.words(arguments[index % count].slot)));
+                for lane in lanes(mask & row_lanes) {
+                    let host = locate_row(cx, ip, Access::write(window, 16), arguments[count], lane)?;
+                    // SAFETY: `locate_row` has checked the access.
+                    unsafe { write_lane(host, 16, tiles[lane / 8].as_chunks().0[lane % 8]) };
+                }
+                Ok(())
+            });
+            return Some(());
+        }
+        let results: Vec<_> = (0..count).map(|_| self.temporary(Class::Word)).collect();
+        self.action(&results, &[address], move |cx, ip, arguments, mask| {
+            let mut tiles = [[0; LANES]; 4];
+            for lane in lanes(mask & row_lanes) {
+                let host = locate_row(cx, ip, Access::read(window, 16), arguments[count], lane)?;
+                // SAFETY: `locate_row` has checked the access.
+                tiles[lane / 8].as_chunks_mut().0[lane % 8] = unsafe { read_lane(host, 16) };
+            }
+            arguments[..count]
+                .iter()
+                .zip(&tiles)
+                .for_each(|(&result, tile)| write_tile(cx, result, &orient(tile), mask));
+            Ok(())
+        });
+        self.assign_all(&registers, &results)
+    }
+
+    /// `wmma.load` and `wmma.store`.
+    pub(super) fn move_fragment(&mut self) -> Option<()> {
+        let loads = self.modifiers.choose(&["load", "store"])? == "load";
+        let role = match self.modifiers.choose(&["a", "b", "c", "d"])? {
+            "a" => Role::A,
+            "b" => Role::B,
+            _ => Role::Sum,
+        };
+        let (shape, by_rows) =
+            (self.modifiers.take_with(Shape::parse)?, self.modifiers.choose(&["row", "col"])? == "row");
+        let (fragment, space) =
+            (Fragment::new(shape, role, self.modifiers.take_with(Element::parse)?)?, self.modifiers.space());
+        let (registers, (address, window)) =
+            (self.fragment_registers(usize::from(!loads))?, self.pointer(usize::from(loads), space)?);
+        let dense = match (role, by_rows) {
+            (Role::A, true) | (Role::B, false) => shape.k,
+            (Role::A | Role::Sum, false) => shape.m,
+            (Role::B | Role::Sum, true) => shape.n,
+        };
+        let stride = self.operand(2).map_or(Some(word(dense as u32)), |stride| self.source(stride, Type::U32))?;
+        let (count, ty) = (registers.len(), fragment.register_type());
+        let pieces = pieces(fragment, by_rows, count)?;
+        let places: Vec<Place> = match loads {
+            true => (0..count).map(|_| self.temporary(Class::of_bits(ty.bits()))).collect(),
+            false => registers.iter().map(|register| self.source(register, ty)).collect::<Option<_>>()?,
+        };
+        let (results, sources) = if loads { (&places[..], &[][..]) } else { (&[][..], &places[..]) };
+        let bits = u64::from(fragment.element.bits());
+        self.action(results, &[sources, &[address, stride]].concat(), move |cx, ip, arguments, mask| {
+            let pieces_per_register = pieces.len() / count / LANES;
+            let size = ty.bytes() as usize / pieces_per_register;
+            for lane in lanes(mask) {
+                let start = Location { ip, lane, window, address: cx.get(arguments[count], lane) };
+                let (stride, mut pieces) =
+                    (cx.get(arguments[count + 1], lane), pieces[lane * count * pieces_per_register..].iter());
+                for &register in &arguments[..count] {
+                    let mut bytes = cx.get(register, lane).to_le_bytes();
+                    for (piece, &(major, minor)) in bytes.chunks_mut(size).take(pieces_per_register).zip(&mut pieces) {
+                        let (at, alignment) = (
+                            start.plus((u64::from(major) * stride + u64::from(minor)) * bits / 8),
+                            bits.div_ceil(8) as u32,
+                        );
+                        if loads { cx.read_bytes(at, alignment, piece) } else { cx.write_bytes(at, alignment, piece) }
+                            .map_err(|kind| Stop::new(lane, kind))?;
+                    }
+                    if loads {
+                        cx.set(register, lane, u64::from_le_bytes(bytes));
+                    }
+                }
+            }
+            Ok(())
+        });
+        if loads { self.assign_all(&registers, &places) } else { Some(()) }
+    }
+}
+
+/// For each lane and register, the index along the stride and across it of each part that is contiguous in memory.
+fn pieces(fragment: Fragment, by_rows: bool, registers: usize) -> Option<Vec<(u16, u16)>> {
+    let is_contiguous = by_rows != (fragment.role == Role::B);
+    let step = if is_contiguous { fragment.per_register() } else { 1 };
+    let positions = (0..LANES).flat_map(|lane| {
+        (0..registers * fragment.per_register()).step_by(step).map(move |index| fragment.position(lane, index))
+    });
+    let oriented =
+        positions.map(|(row, column)| if by_rows { (row as u16, column as u16) } else { (column as u16, row as u16) });
+    (registers > 0 && (is_contiguous || fragment.element.bits() >= 8)).then(|| oriented.collect())
+}
