@@ -52,6 +52,8 @@ pub struct Root {
     pub(crate) wide: bool,
     /// The permissions that its firm checks take for granted in a live object.
     pub(crate) needs: Permissions,
+    /// The permissions that any of its accesses needs.
+    pub(crate) all_needs: Permissions,
     /// Whether its firm checks take for granted that the object is made of whole aligned words.
     pub(crate) words: bool,
     /// The first site that uses the root, as an index into the twin's sites.
@@ -216,7 +218,7 @@ impl Kernel {
 }
 
 /// No instruction needs an address aligned to more.
-const MAX_ALIGNMENT: u64 = 128;
+pub(crate) const MAX_ALIGNMENT: u64 = 128;
 
 fn slot(arguments: &[u8], offset: u32) -> u64 {
     let bytes = arguments.get(offset as usize..).and_then(<[u8]>::first_chunk);

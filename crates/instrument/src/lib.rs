@@ -10,7 +10,9 @@ mod objects;
 mod pipeline;
 mod plan;
 mod program;
+mod proof;
 mod provenance;
+mod ranges;
 mod routine;
 mod signature;
 mod sites;
@@ -18,5 +20,6 @@ mod source;
 mod twin;
 
 pub use kernel::{Accesses, Kernel, Repeatable, Resolved, Root};
+pub use proof::{Launch, RangeProof};
 pub use source::{Error, ModuleVariable, Source};
 pub use twin::*;

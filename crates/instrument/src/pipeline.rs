@@ -1,5 +1,7 @@
 //! The passes from a module's text to a twin, in order.
 
+use std::ops::Range;
+
 use capsan_ptx::{Operand, Space};
 use rustc_hash::FxHashMap;
 use typed_arena::Arena;
@@ -9,14 +11,17 @@ use crate::insert::helpers::{ALIGNED_MALLOC, Features};
 use crate::insert::{self, Job, Shared};
 use crate::module::{self, Written};
 use crate::objects::Objects;
-use crate::plan::{self, ArgumentRoots, Plan, Setting};
+use crate::plan::{self, ArgumentRoots, Fate, Plan, Setting};
 use crate::program::Program;
+use crate::proof::{self, Repetition};
 use crate::provenance::{Root, Static};
 use crate::routine::Analysis;
 use crate::signature::parameter_layout;
 use crate::sites::{Lines, Sites};
 use crate::twin::{FIRST_OBJECT_LEAF, LEAF_BITS};
-use crate::{Accesses, Action, Cover, Error, Granularity, Kernel, Options, Source, Twin};
+use crate::{
+    Accesses, Action, Cover, Error, Granularity, Kernel, Launch, Options, RangeProof, Repeatable, Source, Twin,
+};
 
 /// The bytes of constant memory that a module may have.
 const CONSTANT_BYTES: u64 = 64 << 10;
@@ -53,8 +58,12 @@ pub(crate) fn rewrite(source: &Source, kernel: Option<&str>, options: &Options) 
         loosen_unnumbered(one, &mut twin.objects);
         if !options.every_check {
             one.plan.prove_constants(&one.routine);
-            plan::share_recurring(&mut one.plan, &one.routine);
+            proof::prove_ranges(&mut one.plan, &one.routine, options);
         }
+    }
+    let proofs: Vec<_> = (0..planned.len()).map(|index| prove_repeats(&mut planned, index, options)).collect();
+    for one in planned.iter_mut().filter(|_| !options.every_check) {
+        plan::share_recurring(&mut one.plan, &one.routine);
     }
 
     let (mut written, mut site_ranges) = (Vec::new(), Vec::new());
@@ -62,6 +71,9 @@ pub(crate) fn rewrite(source: &Source, kernel: Option<&str>, options: &Options) 
         let first_site = twin.sites.list.len() as u32;
         let other_sites = add_sites(&mut twin.sites, one, source);
         site_ranges.push(first_site as usize..twin.sites.list.len());
+        for check in one.plan.checks.iter_mut().filter(|_| options.audit) {
+            check.fate = Fate::Kept;
+        }
         one.arguments.roots.iter_mut().for_each(|root| root.first_site += first_site);
         let Planned { routine, plan, arguments, appended_at, tagged_frame } = one;
         let job = Job {
@@ -80,8 +92,13 @@ pub(crate) fn rewrite(source: &Source, kernel: Option<&str>, options: &Options) 
         return Err(Error::Unsupported("it has more than 16 million accesses".to_owned()));
     }
 
-    let kernels = planned.into_iter().filter(|one| one.routine.flow.function.is_kernel);
-    let kernels = kernels.map(|one| describe_kernel(one, &twin, &site_ranges)).collect();
+    let kernels = planned.into_iter().zip(proofs).filter(|(one, _)| one.routine.flow.function.is_kernel);
+    let kernels = kernels.map(|(one, (repeatable, key_bytes))| Kernel {
+        repeatable,
+        key_bytes,
+        ..describe_kernel(one, &twin, &site_ranges)
+    });
+    let kernels = kernels.collect();
     Ok(Twin {
         ptx: module::text(&program, &twin, &written).map_err(|error| Error::Unsupported(error.to_string()))?,
         imports: program.imports.iter().map(|&name| name.to_owned()).collect(),
@@ -91,6 +108,70 @@ pub(crate) fn rewrite(source: &Source, kernel: Option<&str>, options: &Options) 
         functions: twin.sites.functions.list,
         objects: twin.objects.list,
     })
+}
+
+/// Proves all of a kernel's accesses for one launch, and for others like it and an earlier one.
+pub(crate) fn prove(
+    source: &Source,
+    kernel: &Kernel,
+    launch: &Launch<'_>,
+    earlier: Option<&Launch<'_>>,
+) -> Option<RangeProof> {
+    let arena = Arena::new();
+    let program = Program::gather(source, Some(&kernel.name), &arena).ok()?;
+    let flows: Vec<Flow<'_>> = program.routines.iter().map(|routine| Flow::new(&routine.function)).collect();
+    let mut planned = plan_all(&program, &flows);
+    for one in &mut planned {
+        one.plan.prove_constants(&one.routine);
+        if !one.routine.flow.function.is_kernel {
+            proof::prove_ranges(
+                &mut one.plan,
+                &one.routine,
+                &Options { block: Some(launch.block), ..Options::default() },
+            );
+        }
+    }
+    let index = planned.iter().position(|one| one.routine.flow.function.is_kernel)?;
+    original_may_run(&planned, index).then(|| proof::prove_launch(&planned[index], kernel, launch, earlier))?
+}
+
+/// Finds what a clean launch of a kernel proves and its key, and removes those checks if the options say so.
+fn prove_repeats(planned: &mut [Planned<'_>], index: usize, options: &Options) -> (Repeatable, Vec<Range<u32>>) {
+    let one = &planned[index];
+    if !one.routine.flow.function.is_kernel || options.every_check || !options.unresolved.is_empty() {
+        return (Repeatable::No, Vec::new());
+    }
+    let Repetition { repeated, key_bytes } = Repetition::new(&one.routine, &one.plan);
+    let none_left =
+        one.plan.checks.iter().zip(&repeated).all(|(check, &repeated)| repeated || !check.fate.is_checked());
+    let repeatable = match (none_left && original_may_run(planned, index), repeated.contains(&true)) {
+        (true, _) => Repeatable::Wholly,
+        (false, true) => Repeatable::Partly,
+        (false, false) => Repeatable::No,
+    };
+    for (check, _) in
+        planned[index].plan.checks.iter_mut().zip(repeated).filter(|&(_, repeated)| repeated && options.repeat)
+    {
+        check.fate = Fate::Repeated;
+    }
+    (repeatable, key_bytes)
+}
+
+/// Whether a kernel's own checks are all that its twin has over the original.
+fn original_may_run(planned: &[Planned<'_>], kernel: usize) -> bool {
+    let program = planned[kernel].routine.program;
+    let reachable = program.reachable(kernel);
+    let is_plain = |&index: &usize| {
+        let one = &planned[index];
+        let is_proved = index == kernel || !one.plan.checks.iter().any(|check| check.fate.is_checked());
+        is_proved && one.tagged_frame.is_none() && !one.routine.provenance.narrows()
+    };
+    !program.whole && reachable.iter().all(is_plain) && !allocates(program, &reachable)
+}
+
+fn allocates(program: &Program<'_>, routines: &[usize]) -> bool {
+    let mut externals = program.instructions(routines.iter().copied()).filter_map(|one| program.external_callee(one));
+    externals.any(|name| ["malloc", "free", ALIGNED_MALLOC].contains(&name))
 }
 
 /// Refuses what would behave differently once constants are reached through their global addresses.
@@ -209,7 +290,7 @@ fn add_sites(sites: &mut Sites, one: &Planned<'_>, source: &Source) -> FxHashMap
     others
 }
 
-fn describe_kernel(one: Planned<'_>, twin: &Shared<'_>, site_ranges: &[std::ops::Range<usize>]) -> Kernel {
+fn describe_kernel(one: Planned<'_>, twin: &Shared<'_>, site_ranges: &[Range<usize>]) -> Kernel {
     let (program, function) = (one.routine.program, one.routine.flow.function);
     let reachable = program.reachable(one.routine.index);
     let (mut accesses, mut unchecked) = (Accesses::default(), std::collections::BTreeMap::<String, u32>::new());
@@ -227,8 +308,7 @@ fn describe_kernel(one: Planned<'_>, twin: &Shared<'_>, site_ranges: &[std::ops:
         }
     }
     let externals = program.instructions(reachable.iter().copied()).filter_map(|one| program.external_callee(one));
-    let externals: Vec<&str> = externals.collect();
-    for name in externals.iter().filter(|name| !KNOWN_EXTERNALS.contains(name)) {
+    for name in externals.filter(|name| !KNOWN_EXTERNALS.contains(name)) {
         *unchecked.entry(format!("call {name}")).or_default() += 1;
     }
     Kernel {
@@ -236,9 +316,9 @@ fn describe_kernel(one: Planned<'_>, twin: &Shared<'_>, site_ranges: &[std::ops:
         parameters: parameter_layout(function),
         appended_at: one.appended_at,
         roots: one.arguments.roots,
-        repeatable: crate::Repeatable::No,
+        repeatable: Repeatable::No,
         looks_up: twin.features.searches || twin.features.allocates,
-        allocates: externals.iter().any(|name| ["malloc", "free", ALIGNED_MALLOC].contains(name)),
+        allocates: allocates(program, &reachable),
         dynamic_stack: program.has_dynamic_stack(&reachable),
         accesses,
         unchecked: unchecked.into_iter().collect(),

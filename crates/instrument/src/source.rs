@@ -7,7 +7,7 @@ use capsan_ptx::{DebugStrings, Entry, EntryKind, Header, Item, Linkage, Outline,
 use memchr::memmem;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::{ENVIRONMENT, Options, Twin};
+use crate::{ENVIRONMENT, Kernel, Launch, Options, RangeProof, Twin};
 
 /// Why a kernel has no twin.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -136,6 +136,15 @@ impl Source {
     /// The twin of every kernel, with variables of its own. It suits every launch, unresolved roots included.
     pub fn whole(&self, options: &Options) -> Result<Twin, Error> {
         self.rewrite(None, options)
+    }
+
+    /// Proves by ranges that a launch makes no bad access, so that it may run as its original machine code without
+    /// having run before. Each number that differs in `earlier` is given as wide a range as can be proved.
+    ///
+    /// `kernel` is from any twin of this source. One analysis takes about as long as a rewrite, and with `earlier` there
+    /// may be dozens.
+    pub fn prove(&self, kernel: &Kernel, launch: &Launch<'_>, earlier: Option<&Launch<'_>>) -> Option<RangeProof> {
+        crate::pipeline::prove(self, kernel, launch, earlier).filter(|_| !self.needs_whole())
     }
 
     fn rewrite(&self, kernel: Option<&str>, options: &Options) -> Result<Twin, Error> {

@@ -25,12 +25,16 @@ pub struct Options {
     pub max_registers: Option<u32>,
     /// The only block size that the twin will be launched with. It lets ranges prove most shared accesses.
     pub block: Option<[u32; 3]>,
+    /// The only size of dynamic shared memory that the twin will be launched with, for the same purpose.
+    pub dynamic_shared: Option<u32>,
     /// The argument roots that the device must look up, as [`Kernel::unresolved`] gives them.
     pub unresolved: Vec<u32>,
     /// Drop the checks that a clean launch proves. Only for a launch whose [`Kernel::proof_key`] has such a proof.
     pub repeat: bool,
     /// Leave out the stores that say which roots were used. For launches whose `usage` is 0.
     pub without_usage: bool,
+    /// Prove as usual, but keep the checks that were proved, so that [`Fault::refutes_proof`] can expose a wrong proof.
+    pub audit: bool,
     /// Keep every check, even those that are proved needless. For tests of the proofs.
     pub every_check: bool,
 }
@@ -172,6 +176,8 @@ pub struct Fault {
     pub object: Option<u32>,
     /// Whether the pointer is to a stack frame, which makes a `Lifetime` violation a use after scope.
     pub on_stack: bool,
+    /// Whether the access had been proved legal. Only [`Options::audit`] can show this, and it is a bug in capsan.
+    pub refutes_proof: bool,
 }
 
 /// Stands for the address of an object of which only offsets were recorded.
@@ -225,6 +231,7 @@ impl Twin {
             size,
             capability,
             object,
+            refutes_proof: matches!(site.cover, Cover::Proved(_)),
             on_stack: is_stack_object || tag::stack::is_tagged(capability.base),
         })
     }

@@ -25,6 +25,7 @@ impl ArgumentRoots {
                 let index = table.add(&terms, site);
                 let root = &mut table.roots[index];
                 root.wide |= check.traced.wide;
+                root.all_needs = root.all_needs | check.demand.needs;
                 if check.firm.is_some() {
                     root.needs = root.needs | check.demand.needs;
                     root.words |= check.demand.word;
@@ -98,8 +99,8 @@ impl ArgumentRoots {
 
     fn add(&mut self, terms: &Terms, first_site: u32) -> usize {
         self.find(terms).unwrap_or_else(|| {
-            let terms = terms.to_vec();
-            self.roots.push(crate::Root { terms, wide: false, needs: Permissions::NONE, words: false, first_site });
+            let (terms, none) = (terms.to_vec(), Permissions::NONE);
+            self.roots.push(crate::Root { terms, wide: false, needs: none, all_needs: none, words: false, first_site });
             self.roots.len() - 1
         })
     }

@@ -12,7 +12,7 @@ use capsan_capability::{Demand, Permissions};
 use capsan_ptx::{Access, AccessKind, Base, Instruction, Length, Operand, Space, Touches};
 pub(crate) use recurring::share_recurring;
 
-use crate::flow::At;
+use crate::flow::{At, Value};
 use crate::provenance::{Derivation, Root, Static, Traced};
 use crate::routine::Analysis;
 use crate::{Cover, Granularity};
@@ -137,6 +137,22 @@ impl<'a> Plan<'a> {
 }
 
 impl<'a> Check<'a> {
+    /// The values of its address and then of its length.
+    pub fn operands(&self, routine: &Analysis<'a>) -> Vec<Value> {
+        let length = match self.access.length {
+            Length::Operand { index, .. } | Length::Unless { index, .. } | Length::Strided { index, .. } => Some(index),
+            Length::Fixed(_) | Length::Described(_) => None,
+        };
+        let (flow, mut values) = (routine.flow, Vec::new());
+        for index in std::iter::once(self.access.operand).chain(length) {
+            let operand = flow.instruction(self.at).and_then(|instruction| instruction.operands.get(index));
+            operand
+                .into_iter()
+                .for_each(|operand| operand.registers(&mut |reg| values.extend(flow.values.read(self.at, reg))));
+        }
+        values
+    }
+
     /// Why the check stayed or went, for users.
     pub fn cover(&self, routine: &Analysis<'a>, plan: &Plan<'a>) -> Cover {
         let (granularity, root) = describe(routine, &self.traced.root);

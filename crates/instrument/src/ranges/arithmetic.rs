@@ -1,0 +1,236 @@
+//! The operations that are not linear, each as new symbols with what is known of them.
+
+use rustc_hash::FxHashMap;
+
+use super::affine::{Affine, Symbol, gcd};
+use super::solver::{Division, Facts, HUGE, Solver};
+
+/// Dividing by this much is a matter of wrapping, which is worth asking the facts about.
+const WRAPS_FROM: i128 = 1 << 16;
+
+pub(super) struct Arithmetic {
+    pub solver: Solver,
+    /// The quotient and remainder of each sum that has been divided, so that both come from one pair of symbols.
+    divisions: FxHashMap<(Affine, i128), (Affine, Affine)>,
+}
+
+impl Arithmetic {
+    pub fn new(solver: Solver) -> Self {
+        Self { solver, divisions: FxHashMap::default() }
+    }
+
+    /// The number that the low bits of a sum stand for. This is where a wrap is never proved away.
+    pub fn exact(&mut self, sum: &Affine, bits: u32, signed: bool, facts: &[Affine]) -> Option<Affine> {
+        let least = if signed { -(1 << (bits - 1)) } else { 0 };
+        if self.solver.proves_between(sum, least, least + (1 << bits) - 1, facts) {
+            return Some(sum.clone());
+        }
+        self.divide(&sum.shifted(-least)?, 1 << bits, &[])?.1.shifted(least)
+    }
+
+    /// The quotient, rounded down, and the remainder. The divisor is positive.
+    pub fn divide(&mut self, sum: &Affine, divisor: i128, facts: &[Affine]) -> Option<(Affine, Affine)> {
+        let (whole, rest) = sum.split(divisor);
+        let (low, high) = self.solver.interval(&rest);
+        let (least, most) = (low.div_euclid(divisor), high.div_euclid(divisor));
+        if least == most {
+            return Some((whole.shifted(least)?, rest.shifted(-least * divisor)?));
+        }
+        if divisor >= WRAPS_FROM && !facts.is_empty() && self.solver.proves_between(sum, 0, divisor - 1, facts) {
+            return Some((0.into(), sum.clone()));
+        }
+        if let Some((quotient, remainder)) = self.divisions.get(&(rest.clone(), divisor)) {
+            return Some((whole.plus(quotient)?, remainder.clone()));
+        }
+        // A common factor comes out, which keeps the remainder's alignment in sight.
+        let factor = gcd(rest.step(), divisor);
+        if factor > 1 {
+            let (reduced, left) = rest.split(factor);
+            let (quotient, remainder) = self.divide(&reduced, divisor / factor, &[])?;
+            return Some((whole.plus(&quotient)?, left.plus_times(&remainder, factor)?));
+        }
+
+        let limit = |bound: i128, quotient: i128| if bound.abs() == HUGE { bound } else { quotient };
+        let quotient = self.solver.function_of(&[&rest], limit(low, least), limit(high, most));
+        let remainder = self.solver.function_of(&[&rest], 0, divisor - 1);
+        let expanded = rest.plus_times(&quotient.into(), -divisor)?;
+        let definition = equal(&expanded, &remainder.into())?;
+        for (symbol, division) in
+            [(quotient, Division::Quotient(rest.clone(), divisor)), (remainder, Division::Remainder(expanded))]
+        {
+            let unknown = self.solver.unknown_mut(symbol);
+            (unknown.definition, unknown.division) = (definition.clone(), Some(division));
+        }
+        self.divisions.insert((rest, divisor), (quotient.into(), remainder.into()));
+        Some((whole.plus(&quotient.into())?, remainder.into()))
+    }
+
+    /// The quotient, rounded down. It sees the division in a product with a reciprocal, as compilers write it.
+    pub fn quotient(&mut self, sum: &Affine, divisor: i128, facts: &[Affine]) -> Option<Affine> {
+        if let Some((dividend, divisor)) = self
+            .unnested(sum, divisor)
+            .and_then(|(sum, by)| self.reciprocal(&sum, by))
+            .or_else(|| self.reciprocal(sum, divisor))
+        {
+            return Some(self.divide(&dividend, divisor, facts)?.0);
+        }
+        Some(self.divide(sum, divisor, facts)?.0)
+    }
+
+    /// The sum with each remainder written out, so that `n - n % 4` is seen to be a multiple of 4.
+    pub fn expanded(&self, sum: &Affine, divisor: i128) -> Option<Affine> {
+        let mut sum = sum.clone();
+        loop {
+            let remainder =
+                sum.terms.iter().rev().find_map(|&(symbol, coefficient)| match &self.solver.unknown(symbol).division {
+                    Some(Division::Remainder(expansion)) if coefficient % divisor != 0 => Some((symbol, expansion)),
+                    _ => None,
+                });
+            let Some((symbol, expansion)) = remainder else { return Some(sum) };
+            sum = sum.substitute(symbol, expansion)?;
+        }
+    }
+
+    /// `sum & mask`, as one term for each run of ones.
+    pub fn and(&mut self, sum: &Affine, mask: u64, bits: u32) -> Option<Affine> {
+        if self.ones(sum, bits) & !mask == 0 {
+            return Some(sum.clone());
+        }
+        let (mut left, mut result) = (u128::from(mask), Affine::default());
+        while left != 0 {
+            let start = left.trailing_zeros();
+            let length = (left >> start).trailing_ones();
+            left &= !0 << (start + length);
+            let above = self.divide(sum, 1 << start, &[])?.0;
+            let field = if start + length >= bits { above } else { self.divide(&above, 1 << length, &[])?.1 };
+            result = result.plus_times(&field, 1 << start)?;
+        }
+        Some(result)
+    }
+
+    /// `first | second` or `first ^ second`. Where their bits cannot meet, both are sums.
+    pub fn combine(&mut self, first: &Affine, second: &Affine, bits: u32) -> Option<Affine> {
+        let ones = [self.ones(first, bits), self.ones(second, bits)];
+        if ones[0] & ones[1] == 0 {
+            return first.plus(second);
+        }
+        // Above the smaller operand's highest bit, the larger is unchanged.
+        let (larger, smaller) = if ones[0] > ones[1] { (first, second) } else { (second, first) };
+        let width = 64 - ones[0].min(ones[1]).leading_zeros();
+        let (high, low) = if width < bits { self.divide(larger, 1 << width, &[])? } else { return None };
+        let ones = self.ones(&low, bits) & (ones[0] | ones[1]) | ones[0].min(ones[1]);
+        let mixed = self.within_bits(ones, &[larger, smaller])?;
+        mixed.plus_times(&high, 1 << width)
+    }
+
+    /// A number that has no bits but these.
+    pub fn within_bits(&mut self, ones: u64, operands: &[&Affine]) -> Option<Affine> {
+        let Some(shift) = (ones != 0).then(|| ones.trailing_zeros()) else { return Some(0.into()) };
+        let symbol = self.solver.function_of(operands, 0, (ones >> shift).into());
+        self.solver.unknown_mut(symbol).ones = Some(ones >> shift);
+        Affine::from(symbol).times(1 << shift)
+    }
+
+    /// The bits that may be set in the low bits of a sum.
+    pub fn ones(&self, sum: &Affine, bits: u32) -> u64 {
+        let all = u64::MAX >> (64 - bits);
+        let up_to = |high: i128| {
+            u64::try_from(high).map_or(u64::MAX, |high| u64::MAX.checked_shr(high.leading_zeros()).unwrap_or(0))
+        };
+        let from_stride = u64::MAX.checked_shl(sum.stride().trailing_zeros()).unwrap_or(0);
+        let (low, high) = self.solver.interval(sum);
+        let blurred = from_stride & if low >= 0 { up_to(high) } else { u64::MAX };
+        // Terms that lie side by side cannot carry into each other.
+        let apart = sum.terms.iter().try_fold(sum.constant as u64 & all, |taken, &(symbol, coefficient)| {
+            let unknown = self.solver.unknown(symbol);
+            let own = if unknown.low >= 0 { unknown.ones.unwrap_or(up_to(unknown.high)) } else { u64::MAX };
+            let own = own.checked_shl(coefficient.trailing_zeros()).unwrap_or(0) & all;
+            (coefficient.count_ones() == 1 && own & taken == 0).then_some(taken | own)
+        });
+        apart.unwrap_or(u64::MAX) & blurred & all
+    }
+
+    pub fn product(&mut self, first: &Affine, second: &Affine, facts: &[Affine]) -> Option<Affine> {
+        match (first.as_constant(), second.as_constant()) {
+            (Some(factor), _) => return second.times(factor),
+            (_, Some(factor)) => return first.times(factor),
+            _ => {}
+        }
+        let strides = [first.stride(), second.stride()];
+        let (one, other) = (
+            self.solver.bounds(&first.split(strides[0]).0, facts)?,
+            self.solver.bounds(&second.split(strides[1]).0, facts)?,
+        );
+        let corner = |one: i128, other: i128| one.checked_mul(other).filter(|product| product.abs() < HUGE);
+        let corners =
+            [corner(one.0, other.0)?, corner(one.0, other.1)?, corner(one.1, other.0)?, corner(one.1, other.1)?];
+        let symbol = self.solver.function_of(&[first, second], corners.into_iter().min()?, corners.into_iter().max()?);
+        Affine::from(symbol).times(strides[0].checked_mul(strides[1])?)
+    }
+
+    /// A value that is one of several, each under facts of its own besides the common ones.
+    pub fn either(&mut self, arms: Vec<(Affine, Facts)>, facts: &[Affine]) -> Option<Affine> {
+        let (first, _) = arms.first()?;
+        if arms.iter().all(|(arm, _)| arm == first) {
+            return Some(first.clone());
+        }
+        // The address of an object stays outside, so that it can cancel.
+        let is_common = |&(symbol, coefficient): &(Symbol, i128)| {
+            self.solver.unknown(symbol).is_base && arms.iter().all(|(arm, _)| arm.coefficient(symbol) == coefficient)
+        };
+        let common = Affine { terms: first.terms.iter().copied().filter(is_common).collect(), constant: 0 };
+        let rests: Vec<Affine> = arms.iter().map(|(arm, _)| arm.minus(&common)).collect::<Option<_>>()?;
+        let stride = rests.iter().fold(0, |stride, rest| gcd(stride, rest.stride())).max(1);
+        let (mut low, mut high, mut live) = (HUGE, -HUGE, Vec::new());
+        for (rest, (_, own)) in rests.iter().zip(arms) {
+            let scaled = rest.split(stride).0;
+            let Some(bounds) = self.solver.bounds(&scaled, &[facts, &own].concat()) else { continue };
+            (low, high) = (low.min(bounds.0), high.max(bounds.1));
+            live.push((scaled, own));
+        }
+        if let [(only, _)] = &live[..] {
+            return common.plus_times(only, stride);
+        }
+        let symbol = (!live.is_empty()).then(|| self.solver.input(low, high))?;
+        let case = |(scaled, own): (Affine, Facts)| Some([own, equal(&scaled, &symbol.into())?].concat());
+        self.solver.unknown_mut(symbol).cases = live.into_iter().map(case).collect::<Option<_>>()?;
+        common.plus_times(&symbol.into(), stride)
+    }
+
+    /// The smaller or the larger of two numbers.
+    pub fn extreme(&mut self, first: &Affine, second: &Affine, larger: bool, facts: &[Affine]) -> Option<Affine> {
+        let lead = first.minus(second)?.times(if larger { 1 } else { -1 })?;
+        let arms = vec![(first.clone(), vec![lead.clone()]), (second.clone(), vec![Affine::from(-1).minus(&lead)?])];
+        match self.solver.interval(&lead) {
+            (0.., _) => Some(first.clone()),
+            (_, ..=0) => Some(second.clone()),
+            _ => self.either(arms, facts),
+        }
+    }
+
+    /// `(sum + inner / a) / b` as one division by `a * b`.
+    fn unnested(&self, sum: &Affine, divisor: i128) -> Option<(Affine, i128)> {
+        sum.terms.iter().rev().find_map(|&(symbol, coefficient)| {
+            let Some(Division::Quotient(inner, first)) = &self.solver.unknown(symbol).division else { return None };
+            let others = sum.minus(&symbol.into()).filter(|_| coefficient == 1)?;
+            Some((inner.plus_times(&others, *first)?, first.checked_mul(divisor)?))
+        })
+    }
+
+    /// `x * m / 2^k` as `x / d`, when `m` is so near `2^k / d` that the two agree for every `x`.
+    fn reciprocal(&self, sum: &Affine, power: i128) -> Option<(Affine, i128)> {
+        let whole = sum.stride();
+        // The dividend's own factors of 2 are not the multiplier's.
+        (0..=whole.trailing_zeros().min(32)).map(|zeros| whole >> zeros).filter(|&magic| magic > 1).find_map(|magic| {
+            let (dividend, divisor) = (sum.split(magic).0, (power + magic - 1) / magic);
+            let (low, high) = self.solver.interval(&dividend);
+            let excess = magic.checked_mul(divisor)? - power;
+            (low >= 0 && excess.checked_mul(high)? < power).then_some((dividend, divisor))
+        })
+    }
+}
+
+/// The facts that two sums are equal.
+pub(super) fn equal(first: &Affine, second: &Affine) -> Option<Facts> {
+    Some(vec![first.minus(second)?, second.minus(first)?])
+}

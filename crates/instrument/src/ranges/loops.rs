@@ -1,0 +1,220 @@
+//! The values that a loop carries.
+//!
+//! Each loop has a symbol for the number of its iteration. A value that steps by a constant is a sum in that symbol,
+//! and the tests that keep the loop going bound it. Any other value gets an interval, by guessing and checking.
+
+use capsan_ptx::Operand;
+
+use super::affine::{Affine, Symbol};
+use super::arithmetic::equal;
+use super::evaluate::{Comparison, Relation};
+use super::solver::{Facts, HUGE};
+use super::{Known, Ranges};
+use crate::flow::{Block, Definition, Value};
+
+/// How many instructions deep the loop's body is read ahead.
+const LOOKAHEAD: usize = 24;
+/// Enough for a stride that doubles up to a block's size.
+const GUESSES: usize = 12;
+
+/// A phi of a loop's header.
+struct Carried {
+    phi: Value,
+    initial: Affine,
+    next: Value,
+}
+
+impl Ranges<'_, '_> {
+    /// Gives the phis of a header their values. `entries` are the live edges into the loop, with their own facts.
+    pub(super) fn enter_loop(&mut self, header: Block, latch: Block, entries: &[(Block, Facts)], facts: &[Affine]) {
+        let flow = self.routine.flow;
+        let carried: Vec<Carried> = (self.phis[header.index()].clone().into_iter())
+            .filter_map(|phi| {
+                let Definition::Phi { inputs, .. } = flow.values.definition(phi) else { return None };
+                let next = inputs.iter().find(|(from, _)| *from == latch)?.1;
+                Some(Carried { phi, initial: self.joined(phi, entries, facts)?, next })
+            })
+            .collect();
+        let iteration = self.arithmetic.solver.input(0, HUGE);
+        let mut others = Vec::new();
+        for one in carried {
+            let step = self.step(&one, header, facts);
+            match step.and_then(|step| one.initial.plus_times(&iteration.into(), step)) {
+                Some(value) => self.values[one.phi.index()] = Some(Known::Number(value)),
+                None => others.push(one),
+            }
+        }
+        let tests = self.tests(header, latch);
+        for &(predicate, holds) in &tests {
+            let mut comparisons = Vec::new();
+            self.comparisons(predicate, holds, header, facts, &mut comparisons);
+            self.ahead.clear();
+            comparisons.iter().for_each(|comparison| _ = self.bound_iterations(iteration, comparison, facts));
+        }
+        for one in others {
+            self.values[one.phi.index()] = self.guess(&one, header, &tests, facts).map(Known::Number);
+        }
+    }
+
+    /// The constant that each iteration adds to a value, if it does.
+    fn step(&mut self, carried: &Carried, header: Block, facts: &[Affine]) -> Option<i128> {
+        let before = Affine::from(self.arithmetic.solver.input(-HUGE, HUGE));
+        self.ahead.insert(carried.phi, Known::Number(before.clone()));
+        let after = self.number_ahead(carried.next, header, facts);
+        self.ahead.clear();
+        after?.minus(&before)?.wrapped(self.routine.flow.bits(carried.phi)).as_constant()
+    }
+
+    /// The predicates that every iteration must pass to reach the next, each with the value that it must have.
+    fn tests(&self, header: Block, latch: Block) -> Vec<(Value, bool)> {
+        let graph = &self.routine.flow.graph;
+        let (mut tests, mut block) = (Vec::from_iter(self.edge_predicate(latch, header)), latch);
+        while let Some(above) = graph.dominators.parent(block).filter(|_| block != header && tests.len() < 4) {
+            tests.extend(self.edge_predicate(above, block).filter(|_| graph.predecessors[block.index()] == [above]));
+            block = above;
+        }
+        tests
+    }
+
+    /// Gathers the comparisons that follow from a predicate's value.
+    fn comparisons(
+        &mut self,
+        predicate: Value,
+        holds: bool,
+        header: Block,
+        facts: &[Affine],
+        found: &mut Vec<Comparison>,
+    ) {
+        let flow = self.routine.flow;
+        let &Definition::Instruction { at, kept: None, .. } = flow.values.definition(predicate) else { return };
+        let Some(instruction) =
+            flow.instruction(at).filter(|_| self.values[predicate.index()].is_none() && found.len() < 4)
+        else {
+            return;
+        };
+        let sources = instruction.operands.iter().skip(1).filter_map(|operand| flow.operand(at, operand));
+        match (instruction.opcode, holds) {
+            ("not", _) => sources.for_each(|source| self.comparisons(source, !holds, header, facts, found)),
+            ("and", true) | ("or", false) => {
+                sources.for_each(|source| self.comparisons(source, holds, header, facts, found))
+            }
+            ("setp", _) if matches!(instruction.operands[..], [Operand::Reg(_), _, _]) => {
+                sources.for_each(|source| self.read_ahead(source, header, facts, LOOKAHEAD));
+                found.extend(self.comparison(at, instruction).map(|one| if holds { one } else { one.negated() }));
+            }
+            _ => {}
+        }
+    }
+
+    /// Adds to the iteration's definition that the one before it, if there was one, passed a comparison.
+    fn bound_iterations(&mut self, iteration: Symbol, test: &Comparison, facts: &[Affine]) -> Option<()> {
+        let (left, right) = (test.left.clone().wrapped(test.bits), test.right.clone().wrapped(test.bits));
+        let at = |sum: &Affine, value: &Affine| sum.substitute(iteration, value);
+        let (first, previous) = (Affine::from(0), Affine::from(iteration).shifted(-1)?);
+        let solver = &self.arithmetic.solver;
+        let is_steady = |side: &Affine| {
+            at(side, &first).is_some_and(|start| start.terms.is_empty() || solver.newest_input(&start) < iteration.0)
+        };
+        if !is_steady(&left) || !is_steady(&right) {
+            return None;
+        }
+        let mut room = right.minus(&left)?;
+        if test.relation == Relation::Unequal {
+            // The sides meet after a whole number of steps, whether or not they wrap on the way.
+            room = room.wrapped(test.bits);
+            room = room.times(-room.coefficient(iteration).signum())?;
+            let step = Some(-room.coefficient(iteration)).filter(|&step| step > 0)?;
+            let start = at(&room, &first)?;
+            let is_whole = self.arithmetic.expanded(&start, step)?.stride() % step == 0;
+            return (is_whole && solver.proves(&start, facts))
+                .then(|| self.limit_iterations(iteration, vec![room], Vec::new(), facts));
+        }
+
+        room = room.shifted(-i128::from(test.relation == Relation::Less))?;
+        if test.relation == Relation::Equal || room.coefficient(iteration) >= 0 {
+            return None;
+        }
+        // Neither side wraps in the first iteration, nor in one that follows an iteration in which neither did.
+        let least = if test.signed { -(1 << (test.bits - 1)) } else { 0 };
+        let most = least + (1 << test.bits) - 1;
+        let mut passed = vec![previous.clone(), at(&room, &previous)?];
+        for side in [&left, &right] {
+            let before = at(side, &previous)?;
+            passed.extend([before.shifted(-least)?, Affine::from(most).minus(&before)?]);
+        }
+        let later = [facts, &passed].concat();
+        for side in [&left, &right] {
+            if !solver.proves_between(&at(side, &first)?, least, most, facts)
+                || !solver.proves_between(side, least, most, &later)
+            {
+                return None;
+            }
+        }
+        passed.truncate(2);
+        if solver.proves(&at(&passed[1], &first)?, facts) {
+            self.limit_iterations(iteration, passed.split_off(1), Vec::new(), facts);
+        } else {
+            self.limit_iterations(iteration, Vec::new(), vec![equal(&iteration.into(), &first)?, passed], facts);
+        }
+        Some(())
+    }
+
+    fn limit_iterations(&mut self, iteration: Symbol, always: Facts, cases: Vec<Facts>, facts: &[Affine]) {
+        let solver = &mut self.arithmetic.solver;
+        let bounds = solver.bounds(&iteration.into(), &[facts, cases.last().unwrap_or(&always)].concat());
+        let unknown = solver.unknown_mut(iteration);
+        unknown.high = unknown.high.min(bounds.map_or(0, |(_, high)| high.max(0)));
+        unknown.definition.extend(always);
+        if unknown.cases.is_empty() {
+            unknown.cases = cases;
+        }
+    }
+
+    /// An interval that holds the initial value, and that no iteration leaves.
+    fn guess(&mut self, carried: &Carried, header: Block, tests: &[(Value, bool)], facts: &[Affine]) -> Option<Affine> {
+        let bits = self.routine.flow.bits(carried.phi);
+        let (mut low, mut high) = self.arithmetic.solver.bounds(&carried.initial, facts)?;
+        for _ in 0..GUESSES {
+            if high - low >= 1 << (bits - 1) {
+                break;
+            }
+            let before = self.arithmetic.solver.between(low, high);
+            self.ahead.insert(carried.phi, Known::Number(before.clone()));
+            let mut going = facts.to_vec();
+            for &(predicate, holds) in tests {
+                self.read_ahead(predicate, header, facts, LOOKAHEAD);
+                if let Some(Known::Condition(condition)) = self.known(predicate) {
+                    going.extend_from_slice(&condition[usize::from(holds)]);
+                }
+            }
+            let after = self.number_ahead(carried.next, header, facts);
+            self.ahead.clear();
+            match self.arithmetic.solver.bounds(&after?, &going) {
+                Some((least, most)) if least < low || most > high => (low, high) = (low.min(least), high.max(most)),
+                _ => return Some(before),
+            }
+        }
+        None
+    }
+
+    fn number_ahead(&mut self, value: Value, header: Block, facts: &[Affine]) -> Option<Affine> {
+        self.read_ahead(value, header, facts, LOOKAHEAD);
+        if let Known::Number(number) = self.known(value)? { Some(number.clone()) } else { None }
+    }
+
+    /// Evaluates a value of the loop's body before its turn, from what is known at the header.
+    fn read_ahead(&mut self, value: Value, header: Block, facts: &[Affine], depth: usize) {
+        let flow = self.routine.flow;
+        if self.known(value).is_some() || !flow.graph.dominators.dominates(header, flow.home(value)) {
+            return;
+        }
+        let known = match *flow.values.definition(value) {
+            Definition::Instruction { at, .. } if depth > 0 => {
+                flow.values.reads(at).for_each(|input| self.read_ahead(input, header, facts, depth - 1));
+                self.evaluate(value, at, facts)
+            }
+            _ => self.anything(value),
+        };
+        self.ahead.insert(value, known);
+    }
+}

@@ -1,0 +1,3 @@
+//! Tests of the rewriter that need no device.
+
+mod recorded;

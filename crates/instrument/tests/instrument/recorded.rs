@@ -1,0 +1,96 @@
+//! What the proofs make of real launches, from the folder that `CAPSAN_LAUNCHES` names.
+
+use std::path::{Path, PathBuf};
+
+use capsan_capability::{Capability, Permissions};
+use capsan_instrument::{Cover, Kernel, Launch, Options, Repeatable, Resolved, Source, Twin};
+use serde_json::Value;
+
+struct Recorded {
+    source: Source,
+    twin: Twin,
+    record: Value,
+}
+
+fn recorded(framework: &str) -> Vec<Recorded> {
+    let Some(folder) = std::env::var_os("CAPSAN_LAUNCHES").map(PathBuf::from) else {
+        eprintln!("skipped: CAPSAN_LAUNCHES names no folder of recorded launches");
+        return Vec::new();
+    };
+    let read = |name: &str| std::fs::read_to_string(folder.join(framework).join(Path::new(name))).unwrap();
+    let load = |line: &str| {
+        let record: Value = serde_json::from_str(line).unwrap();
+        let source = Source::new(vec![read(record["ptx"].as_str().unwrap())]).unwrap();
+        let dynamic_shared = record["dynamic_shared"].as_u64().map(|bytes| bytes as u32);
+        let options = Options { block: Some(triple(&record["block"])), dynamic_shared, ..Options::default() };
+        let twin = source.twin(record["kernel"].as_str().unwrap(), &options).unwrap();
+        Recorded { source, twin, record }
+    };
+    read("launches.jsonl").lines().map(load).collect()
+}
+
+fn triple(value: &Value) -> [u32; 3] {
+    [0, 1, 2].map(|axis| value[axis].as_u64().unwrap() as u32)
+}
+
+impl Recorded {
+    fn kernel(&self) -> &Kernel {
+        &self.twin.kernels[0]
+    }
+
+    /// Whether ranges prove the launch when every buffer is cut to `1 / divisor` of its size.
+    fn is_proved(&self, divisor: u64) -> bool {
+        let (kernel, record) = (self.kernel(), &self.record);
+        let mut arguments = vec![0; kernel.parameters.last().unwrap().end as usize];
+        for (range, text) in kernel.parameters.iter().zip(record["params"].as_array().unwrap()) {
+            let byte = |at: usize| u8::from_str_radix(&text.as_str().unwrap()[2 * at..][..2], 16).unwrap();
+            range.clone().enumerate().for_each(|(at, place)| arguments[place as usize] = byte(at));
+        }
+        let find = |pointer: u64| {
+            let objects = record["allocations"].as_array().unwrap().iter().map(|allocation| {
+                let base = u64::from_str_radix(&allocation["base"].as_str().unwrap()[2..], 16).unwrap();
+                (base, allocation["size"].as_u64().unwrap())
+            });
+            let object = objects.into_iter().find(|&(base, size)| (base..base + size).contains(&pointer));
+            let capability = object.map(|(base, size)| Capability::new(base, size / divisor, Permissions::ALL));
+            Resolved { capability: capability.unwrap_or_default(), below: None, pointer }
+        };
+        let roots: Vec<_> = kernel.roots.iter().map(|root| root.resolve(&arguments, find)).collect();
+        let launch = Launch {
+            grid: triple(&record["grid"]),
+            block: triple(&record["block"]),
+            dynamic_shared: record["dynamic_shared"].as_u64().unwrap() as u32,
+            arguments: &arguments,
+            roots: &roots,
+        };
+        self.source.prove(kernel, &launch, None).inspect(|proof| assert!(proof.admits(kernel, &launch))).is_some()
+    }
+}
+
+#[test]
+fn most_inductor_launches_may_run_their_original_code() {
+    let launches = recorded("inductor");
+    let repeated = launches.iter().filter(|one| one.kernel().repeatable == Repeatable::Wholly).count();
+    let at_once = launches.iter().filter(|one| one.is_proved(1)).count();
+    println!("of {} launches, {repeated} are proved by a clean one and {at_once} by ranges", launches.len());
+    assert!(repeated * 100 >= launches.len() * 80);
+    assert!(at_once * 100 >= launches.len() * 70);
+}
+
+#[test]
+fn ranges_prove_no_launch_with_half_its_buffers() {
+    for launch in ["inductor", "triton", "cupy", "numba"].into_iter().flat_map(recorded) {
+        assert!(!launch.is_proved(2), "{}", launch.record["ptx"]);
+    }
+}
+
+#[test]
+fn the_triton_matmul_keeps_no_check_of_shared_memory() {
+    for matmul in recorded("triton").iter().filter(|one| one.kernel().name == "matmul") {
+        let is_kept =
+            |site: &&capsan_instrument::Site| matches!(&site.cover, Cover::Checked(_, root) if root.contains("smem"));
+        let kept: Vec<_> = matmul.twin.sites.iter().filter(is_kept).map(|site| site.ptx_line).collect();
+        assert_eq!(kept, [0_u32; 0]);
+        assert!(matmul.twin.sites.iter().any(|site| site.instruction.starts_with("wgmma")));
+    }
+}
