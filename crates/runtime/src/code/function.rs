@@ -1,0 +1,314 @@
+//! The program's kernels, by every handle that names them.
+//!
+//! Loading a twin waits for every running kernel, as loading the original does. So a kernel gets its first twin when
+//! the program loads it: a program whose kernels wait for each other has arranged for that to be safe.
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, CString};
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use capsan_cuda_abi::*;
+use capsan_events::{Gap, Mode};
+use parking_lot::Mutex;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::module::{self, Handle, Module};
+use super::program::{EAGER_KERNELS, Identity};
+use super::twins::Twins;
+use crate::context::{self, Context};
+use crate::driver::Status;
+use crate::hook::Forward;
+use crate::report;
+
+/// Stands for `cuFuncSetCacheConfig` among the attributes. The driver has no way to read it back.
+pub const CACHE_CONFIG: u32 = u32::MAX;
+
+/// One kernel of the program's.
+pub struct Function {
+    /// The mangled name.
+    pub name: CString,
+    /// Its module, if capsan saw that being loaded.
+    pub module: Option<Arc<Module>>,
+    /// What the program has set, by handle, device and attribute.
+    pub attributes: Mutex<BTreeMap<(usize, CUdevice, u32), i32>>,
+    /// Rises when those change.
+    pub attributes_version: AtomicU64,
+    instances: Mutex<BTreeMap<CUcontext, Arc<OnceLock<Arc<Instance>>>>>,
+}
+
+/// A kernel in one context.
+pub struct Instance {
+    /// How it runs.
+    pub plan: Plan,
+}
+
+/// How a kernel runs.
+pub enum Plan {
+    /// As one of its twins, or with a proof.
+    Checked(Arc<Twins>),
+    /// As it is.
+    Unchecked(Unchecked),
+}
+
+/// A kernel that runs as it is.
+pub struct Unchecked {
+    /// Its name.
+    pub identity: &'static Identity,
+    /// Counts its launches.
+    pub counter: &'static AtomicU64,
+    /// The bytes of each parameter, if the driver can tell.
+    pub parameters: Vec<Range<u32>>,
+    /// Whether the user has been warned of its arguments.
+    pub has_warned: AtomicBool,
+}
+
+/// The function of a handle, and the context of that handle, which is null for a `CUkernel`.
+type Entry = (Arc<Function>, CUcontext);
+
+struct Functions {
+    by_handle: FxHashMap<usize, Entry>,
+    by_name: BTreeMap<(Handle, CString), Arc<Function>>,
+}
+
+static FUNCTIONS: Mutex<Functions> =
+    Mutex::new(Functions { by_handle: FxHashMap::with_hasher(FxBuildHasher), by_name: BTreeMap::new() });
+
+hooks! { call, forward;
+    cuModuleGetFunction(function: *mut CUfunction, module: CUmodule, name: *const c_char) => forward().map(|()| {
+        register((*function).0, current(), Handle::Module(module), CStr::from_ptr(name));
+        prepare((*function).0);
+    });
+    cuLibraryGetKernel(kernel: *mut CUkernel, library: CUlibrary, name: *const c_char)
+        => forward().map(|()| _ = register((*kernel).0, CUcontext::NULL, Handle::Library(library), CStr::from_ptr(name)));
+    cuKernelGetFunction(function: *mut CUfunction, kernel: CUkernel) => forward().map(|()| {
+        alias((*function).0, &get(kernel.0).0, current());
+        prepare(kernel.0);
+    });
+    cuFuncLoad(function: CUfunction) => forward().map(|()| prepare(function.0));
+    cuKernelGetAttribute(value: *mut i32, attribute: u32, kernel: CUkernel, device: CUdevice)
+        => forward().map(|()| prepare(kernel.0));
+
+    cuFuncSetAttribute(function: CUfunction, attribute: u32, value: i32) => set(function.0, -1, attribute, value, forward);
+    cuFuncSetCacheConfig(function: CUfunction, config: u32) => set(function.0, -1, CACHE_CONFIG, config.cast_signed(), forward);
+    cuKernelSetAttribute(attribute: u32, value: i32, kernel: CUkernel, device: CUdevice)
+        => set(kernel.0, device, attribute, value, forward);
+    cuKernelSetCacheConfig(kernel: CUkernel, config: u32, device: CUdevice)
+        => set(kernel.0, device, CACHE_CONFIG, config.cast_signed(), forward);
+
+    cuFuncGetParamInfo(function: CUfunction, index: usize, offset: *mut usize, size: *mut usize)
+        => own_parameter(function.0, index, forward);
+    cuKernelGetParamInfo(kernel: CUkernel, index: usize, offset: *mut usize, size: *mut usize)
+        => own_parameter(kernel.0, index, forward);
+
+    cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks: *mut i32, function: CUfunction, threads: i32, shared: usize)
+        => forward().map(|()| keep_occupancy(function, threads, shared));
+    cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
+        blocks: *mut i32, function: CUfunction, threads: i32, shared: usize, flags: u32,
+    ) => forward().map(|()| keep_occupancy(function, threads, shared));
+}
+
+/// The kernel that a `CUfunction` or `CUkernel` names, in a context. The first call loads its twin.
+pub fn instance(handle: usize, context: &Arc<Context>) -> Arc<Instance> {
+    let (function, owner) = get(handle);
+    let slot = Arc::clone(function.instances.lock().entry(context.handle).or_default());
+    let mut is_first_of_module = false;
+    let instance = Arc::clone(slot.get_or_init(|| {
+        let _entered = context.enter();
+        let original =
+            if owner.is_null() { query!(cuKernelGetFunction(CUkernel(handle))) } else { Ok(CUfunction(handle)) };
+        if let (true, Ok(original)) = (owner.is_null(), original) {
+            alias(original.0, &function, context.handle);
+        }
+        let mut checked = || {
+            let module = function.module.as_ref().ok_or(Gap::UnknownModule)?;
+            if module.whole.is_none() && !report::settings().selects(&function.name.to_string_lossy()) {
+                return Err(Gap::Filtered);
+            }
+            let program = module.program(context.arch)?;
+            let refused = |error: CUresult| Gap::NotLoaded(error.to_string());
+            let original = original.map_err(refused)?;
+            is_first_of_module = module.prepare(context, &program).map_err(refused)?;
+            Twins::load(&function, module, program, original, context)
+        };
+        let plan =
+            checked().map_or_else(|gap| Plan::Unchecked(Unchecked::new(&function, original.ok(), gap)), Plan::Checked);
+        Arc::new(Instance { plan })
+    }));
+    if let (true, Some(module)) = (is_first_of_module, &function.module)
+        && query!(cuModuleGetLoadingMode()) == Ok(CU_MODULE_EAGER_LOADING)
+    {
+        prepare_module(module, context);
+    }
+    instance
+}
+
+/// The context of a `CUfunction`. A `CUkernel` has none.
+pub fn owner(handle: usize) -> Option<CUcontext> {
+    Some(get(handle).1).filter(|&owner| context::known(owner).is_some())
+}
+
+/// A kernel as it runs when it is launched in a way that capsan cannot check.
+pub fn unchecked(handle: usize, gap: Gap) -> Unchecked {
+    Unchecked::new(&get(handle).0, None, gap)
+}
+
+/// The tables of a kernel that takes the appended parameter under the program's own handle, as its module was replaced.
+pub fn is_replaced(handle: usize) -> Option<&'static capsan_instrument::Kernel> {
+    let (function, _) = get(handle);
+    let (kernels, _) = function.module.as_ref()?.whole.as_ref()?;
+    let identity = kernels.iter().find(|kernel| kernel.name.as_bytes() == function.name.to_bytes())?;
+    identity.tables.map(|(_, kernel)| kernel).filter(|kernel| kernel.appended_at.is_some())
+}
+
+/// Forgets the kernels of the chosen modules, and those of all modules in a context that is gone.
+pub fn forget(is_gone: impl Fn(&Module) -> bool, context: Option<CUcontext>) {
+    let stays = |function: &Function| !function.module.as_deref().is_some_and(&is_gone);
+    let Functions { by_handle, by_name } = &mut *FUNCTIONS.lock();
+    let mut ended = Vec::new();
+    for function in by_name.values().chain(by_handle.values().map(|(function, _)| function)) {
+        let is_ended = |owner: &CUcontext, _: &mut _| !stays(function) || Some(*owner) == context;
+        ended.extend(function.instances.lock().extract_if(.., is_ended));
+    }
+    by_name.retain(|_, function| stays(function));
+    // A handle that capsan could not trace to a module may have been one of these.
+    by_handle.retain(|_, (function, owner)| stays(function) && function.module.is_some() && Some(*owner) != context);
+    for (_, slot) in ended {
+        if let Some(Plan::Checked(twins)) = slot.get().map(|instance| &instance.plan) {
+            twins.retire();
+        }
+    }
+    context::invalidate_caches();
+}
+
+impl Instance {
+    /// The bytes of each of the original's parameters, as far as they are known.
+    pub fn parameters(&self) -> &[Range<u32>] {
+        match &self.plan {
+            Plan::Checked(twins) => &twins.general.kernel.parameters,
+            Plan::Unchecked(kernel) => &kernel.parameters,
+        }
+    }
+}
+
+impl Unchecked {
+    /// Counts the launches of `function` that run unchecked for a reason.
+    pub fn new(function: &Function, original: Option<CUfunction>, gap: Gap) -> Self {
+        let name = function.name.to_string_lossy();
+        let origin = function.module.as_ref().and_then(|module| module.origin.as_deref());
+        let parameter = |index| {
+            let (mut offset, mut size) = (0, 0);
+            cuda!(cuFuncGetParamInfo(original?, index, &raw mut offset, &raw mut size)).ok()?;
+            Some(offset as u32..(offset + size) as u32)
+        };
+        Self {
+            identity: Identity::unchecked(&name),
+            counter: report::counter(&name, origin, Mode::Unchecked(gap)),
+            parameters: (0..).map_while(parameter).collect(),
+            has_warned: false.into(),
+        }
+    }
+}
+
+fn get(handle: usize) -> Entry {
+    let known = FUNCTIONS.lock().by_handle.get(&handle).cloned();
+    known.unwrap_or_else(|| discover(handle))
+}
+
+/// Asks the driver about a handle that came from a call with no hook, such as `cuModuleEnumerateFunctions`.
+fn discover(handle: usize) -> Entry {
+    // SAFETY: a name that the driver gives is a C string that lives as long as the kernel.
+    let text = |name: *const c_char| unsafe { CStr::from_ptr(name) };
+    let (function, kernel) = (CUfunction(handle), CUkernel(handle));
+    if let Ok(name) = query!(cuFuncGetName(function)) {
+        return register(
+            handle,
+            current(),
+            Handle::Module(query!(cuFuncGetModule(function)).unwrap_or_default()),
+            text(name),
+        );
+    }
+    match query!(cuKernelGetName(kernel)) {
+        Ok(name) => {
+            let library = query!(cuKernelGetLibrary(kernel)).unwrap_or_default();
+            register(handle, CUcontext::NULL, Handle::Library(library), text(name))
+        }
+        Err(_) => (Function::new(c"(unknown)", None), current()),
+    }
+}
+
+fn register(handle: usize, owner: CUcontext, holder: Handle, name: &CStr) -> Entry {
+    let module = module::get(holder);
+    let mut functions = FUNCTIONS.lock();
+    let function = match module {
+        Some(module) => {
+            let named = functions.by_name.entry((module.handle, name.to_owned()));
+            Arc::clone(named.or_insert_with(|| Function::new(name, Some(module))))
+        }
+        None => Function::new(name, None),
+    };
+    functions.by_handle.insert(handle, (Arc::clone(&function), owner));
+    (function, owner)
+}
+
+fn alias(handle: usize, function: &Arc<Function>, owner: CUcontext) {
+    FUNCTIONS.lock().by_handle.insert(handle, (Arc::clone(function), owner));
+}
+
+impl Function {
+    fn new(name: &CStr, module: Option<Arc<Module>>) -> Arc<Self> {
+        let (attributes, attributes_version, instances) = Default::default();
+        Arc::new(Self { name: name.to_owned(), module, attributes, attributes_version, instances })
+    }
+}
+
+/// Loads a twin along with its original, unless the program seems to be loading a whole library in case.
+fn prepare(handle: usize) {
+    let (function, _) = get(handle);
+    if let (Some(module), Ok(context)) = (&function.module, context::current())
+        && !function.instances.lock().contains_key(&context.handle)
+        && module.prepared_early.fetch_add(1, Ordering::Relaxed) < EAGER_KERNELS
+    {
+        instance(handle, &context);
+    }
+}
+
+fn prepare_module(module: &Module, context: &Arc<Context>) {
+    let (Handle::Library(library), Ok(program)) = (module.handle, module.program(context.arch)) else { return };
+    for name in program.summary.first_kernels.iter().filter_map(|name| CString::new(&**name).ok()) {
+        if let Ok(CUkernel(handle)) = query!(cuLibraryGetKernel(library, name.as_ptr())) {
+            register(handle, CUcontext::NULL, module.handle, &name);
+            instance(handle, context);
+        }
+    }
+}
+
+fn set(handle: usize, device: CUdevice, attribute: u32, value: i32, forward: impl Forward) -> Status {
+    forward()?;
+    let (function, _) = get(handle);
+    if function.attributes.lock().insert((handle, device, attribute), value) != Some(value) {
+        function.attributes_version.fetch_add(1, Ordering::Release);
+    }
+    Ok(())
+}
+
+fn own_parameter(handle: usize, index: usize, forward: impl Forward) -> Status {
+    if is_replaced(handle).is_some_and(|kernel| index >= kernel.parameters.len()) {
+        return Err(CUresult::INVALID_VALUE);
+    }
+    forward()
+}
+
+/// A program may launch just as many blocks as fit at once, and have them wait for each other.
+fn keep_occupancy(function: CUfunction, threads: i32, shared: usize) {
+    if let Ok(context) = context::current()
+        && let Plan::Checked(twins) = &instance(function.0, &context).plan
+    {
+        twins.keep_occupancy(threads, shared);
+    }
+}
+
+fn current() -> CUcontext {
+    query!(cuCtxGetCurrent()).ok().filter(|context: &CUcontext| !context.is_null()).unwrap_or(CUcontext(usize::MAX))
+}

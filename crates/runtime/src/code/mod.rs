@@ -1,0 +1,21 @@
+//! From the program's images to loaded twins.
+//!
+//! The program keeps its own modules and handles. A [`Function`] is one of its kernels, an [`Instance`] is that kernel
+//! in one context, and [`Twins`] are the checked copies that may run in its place.
+
+mod cache;
+mod compile;
+mod function;
+mod link;
+mod module;
+mod program;
+mod twins;
+
+pub use self::function::{Instance, Plan, Unchecked, instance, is_replaced, owner, unchecked};
+pub use self::module::context_ended;
+pub use self::program::Identity;
+pub use self::twins::{Loaded, Twins, Wanted, load_compiled, twins_loaded};
+use crate::hook::Hook;
+
+/// This module's entry points.
+pub const HOOKS: &[&[Hook]] = &[function::HOOKS, link::HOOKS, module::HOOKS];

@@ -1,0 +1,319 @@
+//! The program's modules and libraries.
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, CString, OsStr};
+use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use capsan_cuda_abi::*;
+use capsan_events::{Gap, Token};
+use capsan_image::{Arch, Image};
+use capsan_instrument::{ENVIRONMENT, Options};
+use parking_lot::Mutex;
+
+use super::program::{self, Identity, Program};
+use super::{compile, function, link};
+use crate::context::{self, Context};
+use crate::driver::{self, Status, real};
+use crate::hook::Forward;
+use crate::loaded::Binary;
+use crate::memory::{self, Moment, Range};
+use crate::report;
+
+/// The largest block that any kernel accepts.
+const MOST_THREADS: u32 = 1024;
+
+/// What the program holds a module by.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Handle {
+    /// It is in one context.
+    Module(CUmodule),
+    /// It is in every context that uses it.
+    Library(CUlibrary),
+}
+
+/// One module or library.
+pub struct Module {
+    /// The program's handle.
+    pub handle: Handle,
+    /// The file that it came from.
+    pub origin: Option<String>,
+    /// The kernels of the twin that was loaded in its place, and that twin's image, which the driver may still read.
+    pub whole: Option<(&'static [Identity], Vec<u8>)>,
+    /// How many of its kernels have got their twins before being launched.
+    pub prepared_early: AtomicUsize,
+    /// Its context, or null for a library.
+    context: CUcontext,
+    programs: Vec<(Arch, Result<Arc<Program>, Gap>)>,
+    residents: Mutex<BTreeMap<CUcontext, Resident>>,
+}
+
+/// What a module has in one context.
+#[derive(Default)]
+struct Resident {
+    is_prepared: bool,
+    variables: Vec<Arc<Range>>,
+    twins: Vec<CUmodule>,
+}
+
+/// Where an image comes from.
+#[derive(Clone, Copy)]
+enum Input {
+    Memory(*const c_void),
+    File(*const c_char),
+}
+
+/// Every handle of every module. A library has one more for each context in which the program asks for its module.
+static MODULES: Mutex<BTreeMap<Handle, Arc<Module>>> = Mutex::new(BTreeMap::new());
+
+hooks! { call, forward;
+    cuModuleLoad(module: *mut CUmodule, path: *const c_char) => forward().map(|()| loaded_module(&mut *module, Input::File(path)));
+    cuModuleLoadData(module: *mut CUmodule, image: *const c_void)
+        => forward().map(|()| loaded_module(&mut *module, Input::Memory(image)));
+    cuModuleLoadFatBinary(module: *mut CUmodule, image: *const c_void)
+        => forward().map(|()| loaded_module(&mut *module, Input::Memory(image)));
+    cuModuleLoadDataEx(module: *mut CUmodule, image: *const c_void, count: u32, options: *mut u32, values: *mut *mut c_void)
+        => forward().map(|()| loaded_module(&mut *module, Input::Memory(image)));
+    cuLibraryLoadData(
+        library: *mut CUlibrary, image: *const c_void, jit_options: *mut u32, jit_values: *mut *mut c_void,
+        jit_count: u32, options: *mut u32, values: *mut *mut c_void, count: u32,
+    ) => forward().map(|()| loaded_library(&mut *library, Input::Memory(image), (options, values, count)));
+    cuLibraryLoadFromFile(
+        library: *mut CUlibrary, path: *const c_char, jit_options: *mut u32, jit_values: *mut *mut c_void,
+        jit_count: u32, options: *mut u32, values: *mut *mut c_void, count: u32,
+    ) => forward().map(|()| loaded_library(&mut *library, Input::File(path), (options, values, count)));
+    cuModuleUnload(module: CUmodule) => unload(call.name, Handle::Module(module), forward);
+    cuLibraryUnload(library: CUlibrary) => unload(call.name, Handle::Library(library), forward);
+
+    cuLibraryGetModule(module: *mut CUmodule, library: CUlibrary) => forward().map(|()| alias(*module, library));
+    cuModuleGetGlobal_v2(pointer: *mut u64, size: *mut usize, module: CUmodule, name: *const c_char)
+        => forward().map(|()| asked_for(Handle::Module(module), CStr::from_ptr(name)));
+    cuLibraryGetGlobal(pointer: *mut u64, size: *mut usize, library: CUlibrary, name: *const c_char)
+        => forward().map(|()| asked_for(Handle::Library(library), CStr::from_ptr(name)));
+    cuLibraryGetManaged(pointer: *mut u64, size: *mut usize, library: CUlibrary, name: *const c_char)
+        => forward().map(|()| asked_for(Handle::Library(library), CStr::from_ptr(name)));
+}
+
+/// The module that a handle names.
+pub fn get(handle: Handle) -> Option<Arc<Module>> {
+    MODULES.lock().get(&handle).cloned()
+}
+
+/// Forgets what the driver has unloaded along with a context.
+pub fn context_ended(context: &Context) {
+    let is_alias = |handle: &Handle, module: &Module| {
+        *handle != module.handle && module.residents.lock().contains_key(&context.handle)
+    };
+    let mut modules = MODULES.lock();
+    modules.retain(|handle, module| module.context != context.handle && !is_alias(handle, module));
+    modules.values().for_each(|module| _ = module.residents.lock().remove(&context.handle));
+    drop(modules);
+    function::forget(|module| module.context == context.handle, Some(context.handle));
+}
+
+impl Module {
+    /// The PTX that a device would run.
+    pub fn program(&self, arch: Arch) -> Result<Arc<Program>, Gap> {
+        self.programs
+            .iter()
+            .find(|(other, _)| *other == arch)
+            .map_or(Err(Gap::UnknownModule), |(_, program)| program.clone())
+    }
+
+    /// Tracks the module's variables in a context, which is current. Returns whether that was news.
+    pub fn prepare(&self, context: &Context, program: &Program) -> Status<bool> {
+        let mut residents = self.residents.lock();
+        let resident = residents.entry(context.handle).or_default();
+        if resident.is_prepared {
+            return Ok(false);
+        }
+        for (name, constant) in &program.summary.variables {
+            resident
+                .variables
+                .extend(CString::new(&**name).ok().and_then(|name| self.track(&name, *constant, context.handle)));
+        }
+        if let Some(([first, ..], _)) = self.whole {
+            self.fill_environment(self.handle, first, context)?;
+        }
+        resident.is_prepared = true;
+        Ok(true)
+    }
+
+    /// Makes a twin that has just been loaded in a context ready to run, and has it unloaded with the module.
+    pub fn adopt(&self, twin: CUmodule, identity: &Identity, context: &Context) -> Status {
+        self.residents.lock().entry(context.handle).or_default().twins.push(twin);
+        self.fill_environment(Handle::Module(twin), identity, context)
+    }
+
+    fn fill_environment(&self, holder: Handle, identity: &Identity, context: &Context) -> Status {
+        let Some((twin, _)) = identity.tables else { return Ok(()) };
+        let named = |holder, name: &str| variable(holder, &CString::new(name).ok()?);
+        // A twin with no checks may have no use for it.
+        let Some((address, size)) = named(holder, ENVIRONMENT) else { return Ok(()) };
+        let mut words =
+            twin.environment(context.block, |name| named(self.handle, name).map_or(0, |(address, _)| address));
+        words.push(Token::of_launch(identity.number, 0).0);
+        words.truncate(size as usize / size_of::<u64>());
+        context.write(address, bytemuck::cast_slice(&words))
+    }
+
+    fn track(&self, name: &CStr, constant: bool, context: CUcontext) -> Option<Arc<Range>> {
+        let (address, size) = variable(self.handle, name)?;
+        memory::variable(&name.to_string_lossy(), address, size, constant, context)
+    }
+
+    /// # Safety
+    /// The driver has accepted the input.
+    unsafe fn read(handle: Handle, context: CUcontext, input: Input, arches: Vec<Arch>) -> Self {
+        let bytes;
+        // SAFETY: the caller vouches for the pointers.
+        let (image, origin) = unsafe {
+            match input {
+                Input::Memory(pointer) => {
+                    let image = Image::at(pointer).map_err(|error| error.to_string());
+                    let holder = image.as_ref().ok().and_then(|image| Binary::at(image.bytes().as_ptr() as usize));
+                    (image, holder.map(|binary| binary.path.to_string_lossy().into_owned()))
+                }
+                Input::File(path) => {
+                    let path = OsStr::from_bytes(CStr::from_ptr(path).to_bytes());
+                    bytes = std::fs::read(path);
+                    let image = bytes.as_ref().map(|bytes| Image::new(bytes)).map_err(|error| error.to_string());
+                    (image, Some(path.to_string_lossy().into_owned()))
+                }
+            }
+        };
+        let program = |arch| {
+            let image = image.as_ref().map_err(|error| Gap::BadImage(error.clone()))?;
+            link::inputs_of(image).map_or_else(|| Program::of_image(image, arch), Program::of_sources)
+        };
+        let programs = arches.into_iter().map(|arch| (arch, program(arch))).collect();
+        Self { handle, origin, whole: None, prepared_early: 0.into(), context, programs, residents: Mutex::default() }
+    }
+
+    /// Function pointers mean something only in their own module, so a module that has any is swapped for its twin.
+    fn replace_if_needed(&mut self, load: impl Fn(&[u8]) -> Status<Handle>) {
+        let needs_whole =
+            |(_, program): &&(_, Result<Arc<Program>, _>)| program.as_ref().is_ok_and(|it| it.summary.needs_whole);
+        let Some((arch, Ok(program))) = self.programs.iter().find(needs_whole) else { return };
+        let replace = || {
+            if !self.programs.iter().all(|(_, other)| other.as_ref().is_ok_and(|other| other.is_same(program))) {
+                return Err(Gap::NotRewritten(
+                    "it calls through pointers, and the devices need different code".to_owned(),
+                ));
+            }
+            let built =
+                program.build(None, &Options { max_threads: Some(MOST_THREADS), ..super::twins::base_options() })?;
+            if !built.kernels.iter().any(|kernel| report::settings().selects(&kernel.name)) {
+                return Err(Gap::Filtered);
+            }
+            let (handle, image) = compile::load(&built.ptx, *arch, &load).map_err(Gap::NotLoaded)?;
+            Ok((handle, (built.kernels, image)))
+        };
+        match program::announced(program.summary.first_kernels.first().map_or("", String::as_str), replace) {
+            Ok((handle, whole)) => {
+                let _ = match std::mem::replace(&mut self.handle, handle) {
+                    Handle::Module(original) => cuda!(cuModuleUnload(original)),
+                    Handle::Library(original) => cuda!(cuLibraryUnload(original)),
+                };
+                self.whole = Some(whole);
+            }
+            Err(gap) => self.programs.iter_mut().for_each(|(_, program)| *program = Err(gap.clone())),
+        }
+    }
+
+    fn register(self) -> Handle {
+        let handle = self.handle;
+        MODULES.lock().insert(handle, Arc::new(self));
+        handle
+    }
+}
+
+/// # Safety
+/// The driver has accepted the input.
+unsafe fn loaded_module(handle: &mut CUmodule, input: Input) {
+    let Ok(context) = context::current() else { return };
+    // SAFETY: the caller vouches for it.
+    let mut module = unsafe { Module::read(Handle::Module(*handle), context.handle, input, vec![context.arch]) };
+    module.replace_if_needed(|image| query!(cuModuleLoadData(image.as_ptr().cast())).map(Handle::Module));
+    if let Handle::Module(registered) = module.register() {
+        *handle = registered;
+    }
+}
+
+/// # Safety
+/// The driver has accepted the input and the library's options.
+unsafe fn loaded_library(
+    handle: &mut CUlibrary,
+    input: Input,
+    (options, values, count): (*mut u32, *mut *mut c_void, u32),
+) {
+    let mut arches: Vec<_> = driver::devices().map(driver::arch).collect();
+    arches.sort();
+    arches.dedup();
+    // SAFETY: the caller vouches for it.
+    let mut module = unsafe { Module::read(Handle::Library(*handle), CUcontext::NULL, input, arches) };
+    module.replace_if_needed(|image| {
+        let (mut twin, none) = (CUlibrary::NULL, std::ptr::null_mut::<u32>());
+        // SAFETY: the image lives as long as the library does, and the caller vouches for the options.
+        unsafe {
+            real().cuLibraryLoadData(&raw mut twin, image.as_ptr().cast(), none, none.cast(), 0, options, values, count)
+        }
+        .ok()?;
+        // The driver compiles a library only when it is used, which would be too late to keep the original.
+        let compiled: Status<CUmodule> = query!(cuLibraryGetModule(twin));
+        match compiled {
+            Ok(_) | Err(CUresult::INVALID_CONTEXT | CUresult::CONTEXT_IS_DESTROYED) => Ok(Handle::Library(twin)),
+            Err(error) => cuda!(cuLibraryUnload(twin)).and(Err(error)),
+        }
+    });
+    if let Handle::Library(registered) = module.register() {
+        *handle = registered;
+    }
+}
+
+fn alias(handle: CUmodule, library: CUlibrary) {
+    if let (Some(module), Ok(context)) = (get(Handle::Library(library)), query!(cuCtxGetCurrent())) {
+        module.residents.lock().entry(context).or_default();
+        MODULES.lock().insert(Handle::Module(handle), module);
+    }
+}
+
+/// The program may hand this address to any kernel.
+fn asked_for(handle: Handle, name: &CStr) {
+    let (Some(module), Ok(context)) = (get(handle), context::current()) else { return };
+    let is_it = |(other, constant): &(String, bool)| *constant && other.as_bytes() == name.to_bytes();
+    let constant = module.program(context.arch).is_ok_and(|program| program.summary.variables.iter().any(is_it));
+    if let Some(variable) = module.track(name, constant, context.handle) {
+        module.residents.lock().entry(context.handle).or_default().variables.push(variable);
+    }
+}
+
+fn unload(call: &'static str, handle: Handle, forward: impl Forward) -> Status {
+    let Some(module) = get(handle).filter(|module| module.handle == handle) else { return forward() };
+    // Another thread may be given the same handles as soon as the driver has let go of them.
+    MODULES.lock().retain(|_, other| !Arc::ptr_eq(other, &module));
+    function::forget(|other| std::ptr::eq(other, &*module), None);
+    let residents = std::mem::take(&mut *module.residents.lock());
+    let moment = Moment::now(call);
+    for (context, resident) in residents {
+        memory::remove_variables(&resident.variables, moment);
+        if let Some(context) = context::known(context) {
+            let _entered = context.enter();
+            resident.twins.into_iter().for_each(|twin| _ = cuda!(cuModuleUnload(twin)));
+        }
+    }
+    forward()
+}
+
+/// The address and size of a variable in the current context.
+fn variable(holder: Handle, name: &CStr) -> Option<(u64, u64)> {
+    let (mut address, mut size) = (0, 0);
+    let (address_at, size_at) = (&raw mut address, &raw mut size);
+    let found = match holder {
+        Handle::Module(module) => cuda!(cuModuleGetGlobal_v2(address_at, size_at, module, name.as_ptr())),
+        Handle::Library(library) => cuda!(cuLibraryGetGlobal(address_at, size_at, library, name.as_ptr()))
+            .or_else(|_| cuda!(cuLibraryGetManaged(address_at, size_at, library, name.as_ptr()))),
+    };
+    found.ok().map(|()| (address, size as u64))
+}

@@ -1,0 +1,230 @@
+//! The PTX of one module, and the twins made from it. With a warm cache the PTX is never unpacked.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
+
+use capsan_events::{Event, Gap};
+use capsan_image::{Arch, Code, Image, Missing};
+use capsan_instrument::{Error, Kernel, Options, Source, Twin};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::cache::{self, Key};
+use crate::loaded::Binary;
+use crate::{process, report};
+
+/// An image this large is known by its place in its file, if it can be, and not by its contents.
+const LARGE_IMAGE_BYTES: usize = 256 << 10;
+/// How many of a module's kernels get their twins when they are loaded. The others wait until they are launched.
+pub const EAGER_KERNELS: usize = 32;
+
+/// The PTX that one device would run.
+pub struct Program {
+    /// What is needed of it before any kernel is rewritten.
+    pub summary: Summary,
+    key: Key,
+    stored: Stored,
+    source: OnceLock<Result<Source, Gap>>,
+}
+
+/// The facts about a module that are cached by themselves.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Summary {
+    /// Whether it must be replaced whole.
+    pub needs_whole: bool,
+    /// The first [`EAGER_KERNELS`] kernels.
+    pub first_kernels: Vec<String>,
+    /// Its variables, and whether each is constant.
+    pub variables: Vec<(String, bool)>,
+}
+
+enum Stored {
+    Copied(Vec<capsan_image::Source>),
+    /// Still in the read-only part of an executable or library, which has this key while it stays loaded.
+    InPlace(Image<'static>, Arch, Key),
+}
+
+/// A twin that is ready to load.
+pub struct Built {
+    /// The module's text.
+    pub ptx: String,
+    /// Its kernels.
+    pub kernels: &'static [Identity],
+}
+
+/// One kernel as it runs. It lasts as long as the process, since its faults may be read at any time.
+pub struct Identity {
+    /// The mangled name.
+    pub name: String,
+    /// Its number in tokens.
+    pub number: u32,
+    /// Its tables, unless it is unchecked.
+    pub tables: Option<(&'static Twin, &'static Kernel)>,
+    /// The number of the last launch in which it faulted.
+    pub last_fault: AtomicU64,
+}
+
+struct Identities {
+    by_key: BTreeMap<Key, &'static [Identity]>,
+    by_number: Vec<&'static Identity>,
+}
+
+static IDENTITIES: Mutex<Identities> = Mutex::new(Identities { by_key: BTreeMap::new(), by_number: Vec::new() });
+
+impl Program {
+    /// The PTX in an image, which need not outlive the call unless it is part of a loaded file.
+    pub fn of_image(image: &Image, arch: Arch) -> Result<Arc<Self>, Gap> {
+        let copy = || Self::of_sources(vec![select(image, arch)?]);
+        let Some(place) = place(image, arch) else { return copy() };
+        match cache::get::<Result<Key, Gap>>(&place).transpose()?.and_then(|key| Some((key, cache::get(&key)?))) {
+            Some((key, summary)) => {
+                // SAFETY: the bytes are read only after checking that the same file is still loaded there.
+                let image = unsafe { std::mem::transmute::<Image, Image<'static>>(image.clone()) };
+                Ok(Arc::new(Self {
+                    summary,
+                    key,
+                    stored: Stored::InPlace(image, arch, place),
+                    source: OnceLock::new(),
+                }))
+            }
+            None => {
+                let program = copy();
+                cache::put(&place, &program.as_ref().map(|program| program.key));
+                program
+            }
+        }
+    }
+
+    /// The PTX of images that are linked together.
+    pub fn of_sources(sources: Vec<capsan_image::Source>) -> Result<Arc<Self>, Gap> {
+        let key = cache::key(&"summary", sources.iter().flat_map(capsan_image::Source::stored));
+        let program =
+            Self { summary: Summary::default(), key, stored: Stored::Copied(sources), source: OnceLock::new() };
+        let summary = cache::get_or_make(&key, || program.summarise())?;
+        Ok(Arc::new(Self { summary, ..program }))
+    }
+
+    /// Whether two devices would run the same PTX.
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.key == other.key
+    }
+
+    /// The twin of one kernel, or of the whole module.
+    pub fn build(&self, kernel: Option<&str>, options: &Options) -> Result<Built, Gap> {
+        let key = cache::key(&("twin", self.key, kernel, options), []);
+        let (ptx, tables): (String, Vec<u8>) = cache::get_or_make(&key, || {
+            let mut twin = self.rewrite(|source| match kernel {
+                Some(kernel) => source.twin(kernel, options),
+                None => source.whole(options),
+            })?;
+            let ptx = std::mem::take(&mut twin.ptx);
+            postcard::to_stdvec(&twin).map(|tables| (ptx, tables)).map_err(|error| Gap::NotRewritten(error.to_string()))
+        })?;
+
+        let mut identities = IDENTITIES.lock();
+        if let Some(&kernels) = identities.by_key.get(&key) {
+            return Ok(Built { ptx, kernels });
+        }
+        let twin = postcard::from_bytes(&tables).map_err(|error| Gap::NotRewritten(error.to_string()))?;
+        let twin: &'static Twin = Box::leak(Box::new(twin));
+        report::sender().send_twin(identities.by_number.len() as u32, &tables);
+        let kernels =
+            identities.add(key, twin.kernels.iter().map(|kernel| (kernel.name.clone(), Some((twin, kernel)))));
+        Ok(Built { ptx, kernels })
+    }
+
+    fn summarise(&self) -> Result<Summary, Gap> {
+        self.rewrite(|source| {
+            Ok(Summary {
+                needs_whole: source.needs_whole(),
+                first_kernels: source.kernels().take(EAGER_KERNELS).map(str::to_owned).collect(),
+                variables: source.variables()?.into_iter().map(|variable| (variable.name, variable.constant)).collect(),
+            })
+        })
+    }
+
+    /// Runs the rewriter. If it fails, even by panicking, the kernel is merely unchecked.
+    fn rewrite<T: Send>(&self, action: impl FnOnce(&Source) -> Result<T, Error> + Send) -> Result<T, Gap> {
+        let outcome = process::apart(|| {
+            let source = self.source.get_or_init(|| Source::new(self.texts()?).map_err(gap));
+            action(source.as_ref().map_err(Gap::clone)?).map_err(gap)
+        });
+        outcome.map_err(Gap::NotRewritten)?
+    }
+
+    fn texts(&self) -> Result<Vec<String>, Gap> {
+        let selected;
+        let sources = match &self.stored {
+            Stored::Copied(sources) => &sources[..],
+            Stored::InPlace(image, arch, key) if place(image, *arch) == Some(*key) => {
+                selected = [select(image, *arch)?];
+                &selected
+            }
+            Stored::InPlace(..) => return Err(Gap::BadImage("the library that held it has been closed".to_owned())),
+        };
+        let texts: Result<Vec<_>, _> = sources.iter().map(capsan_image::Source::texts).collect();
+        Ok(texts.map_err(|error| Gap::BadImage(error.to_string()))?.concat())
+    }
+}
+
+impl Identity {
+    /// The kernel with this number.
+    pub fn numbered(number: u32) -> Option<&'static Self> {
+        IDENTITIES.lock().by_number.get(number as usize).copied()
+    }
+
+    /// A kernel that runs as it is.
+    pub fn unchecked(name: &str) -> &'static Self {
+        let (key, mut identities) = (cache::key(&("unchecked", name), []), IDENTITIES.lock());
+        let known = identities.by_key.get(&key).copied();
+        &known.unwrap_or_else(|| identities.add(key, std::iter::once((name.to_owned(), None))))[0]
+    }
+}
+
+impl Identities {
+    fn add(
+        &mut self,
+        key: Key,
+        kernels: impl Iterator<Item = (String, Option<(&'static Twin, &'static Kernel)>)>,
+    ) -> &'static [Identity] {
+        let numbered = kernels.zip(self.by_number.len() as u32..);
+        let kernels = numbered.map(|((name, tables), number)| Identity { name, number, tables, last_fault: 0.into() });
+        let kernels: &'static [Identity] = kernels.collect::<Vec<_>>().leak();
+        self.by_number.extend(kernels);
+        self.by_key.insert(key, kernels);
+        kernels
+    }
+}
+
+/// The PTX of the code that a device would run.
+pub fn select(image: &Image, arch: Arch) -> Result<capsan_image::Source, Gap> {
+    match image.select(arch).map_err(|error| Gap::BadImage(error.to_string()))? {
+        Code::Ptx(source) => Ok(source),
+        Code::Missing(Missing::MachineCodeOnly { .. }) => Err(Gap::NoPtx),
+        Code::Missing(missing) => Err(Gap::OtherPtx(missing.to_string())),
+    }
+}
+
+/// Tells the command that the program is waiting for `action`.
+pub fn announced<T>(kernel: &str, action: impl FnOnce() -> T) -> T {
+    report::send(Event::Rewriting { kernel: kernel.to_owned() });
+    let result = action();
+    report::send(Event::Rewritten);
+    result
+}
+
+/// A key for a large image that cannot change while its file does not.
+fn place(image: &Image, arch: Arch) -> Option<Key> {
+    let address = Some(image.bytes()).filter(|bytes| bytes.len() >= LARGE_IMAGE_BYTES)?.as_ptr() as usize;
+    let binary = Binary::at(address).filter(|binary| binary.read_only)?;
+    Some(cache::key(&("place", binary.build_id()?, binary.stamp()?, address - binary.bias, arch.0), []))
+}
+
+fn gap(error: Error) -> Gap {
+    match error {
+        // It was linked in from an object with machine code only.
+        Error::NoSuchKernel(_) => Gap::NoPtx,
+        error => Gap::NotRewritten(error.to_string()),
+    }
+}

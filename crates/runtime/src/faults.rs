@@ -1,0 +1,380 @@
+//! From the device's fault records and errors to findings.
+
+use std::collections::BTreeSet;
+use std::mem::offset_of;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Instant;
+
+use capsan_capability::device::{self, FaultRecord, FaultRing, RING_RECORDS, SEEN_ENTRIES, Seen};
+use capsan_cuda_abi::*;
+use capsan_events::{self as events, Check, Event, Finding, Kind, SourceFrame, Storage, Token, Warning};
+use parking_lot::Mutex;
+
+use crate::code::Identity;
+use crate::context::{self, Context};
+use crate::driver::Status;
+use crate::launch::{self, Entry, Launch};
+use crate::memory::{self, Found, Object};
+use crate::stream::Cells;
+use crate::{graph, limits, report};
+
+/// How many sites are watched for further faulting threads.
+const MOST_COUNTED: usize = 256;
+
+/// The fault ring of one context.
+pub struct Faults {
+    ring: Ring,
+    index: usize,
+    device_address: u64,
+    have_happened: AtomicBool,
+    /// Whether a record was ever dropped. Then no launch is known to have been clean.
+    overflowed: AtomicBool,
+    reader: Mutex<Reader>,
+    /// The first launch that faulted and is not known to have ended, and when anything last moved.
+    pub suspect: Mutex<Option<(Entry, Instant)>>,
+}
+
+/// In memory that is shared with the device and the command, and that is never unmapped.
+struct Ring(NonNull<FaultRing>);
+
+#[derive(Default)]
+struct Reader {
+    /// Records past the tail that were read while an earlier one was incomplete.
+    read_ahead: BTreeSet<u64>,
+    counted: Vec<Counted>,
+}
+
+/// A record whose site more threads may fault at.
+struct Counted {
+    finding: u64,
+    seen: u16,
+    key: u64,
+    threads: u64,
+    /// Its launch. A graph's node has none, and is counted for as long as there is room.
+    entry: Option<Entry>,
+}
+
+static RINGS_IN_USE: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
+
+// SAFETY: the ring is only accessed atomically, or in records that the device has finished with.
+unsafe impl Send for Ring {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Ring {}
+
+/// Reports the records that have arrived. With none, this is two loads.
+#[inline]
+pub fn drain(context: &Context) {
+    let ring = &context.faults.ring;
+    let tail = ring.tail().load(Ordering::Acquire);
+    if ring.sequence(tail).load(Ordering::Acquire) == tail + 1 {
+        read(context, false);
+    }
+}
+
+/// Also reports the records that lie behind one which a trap or a running kernel has left incomplete.
+pub fn drain_thoroughly(context: &Context) {
+    if !context.faults.are_all_read() {
+        read(context, true);
+    }
+}
+
+/// Drains every context, as is due before a finding of the host's, which came later.
+pub fn drain_all() {
+    context::all().iter().for_each(|context| drain(context));
+}
+
+/// Adds the threads that have faulted since their site was reported. Returns whether there were any.
+pub fn count_threads(context: &Context) -> bool {
+    if !context.faults.have_happened() {
+        return false;
+    }
+    let mut any = false;
+    context.faults.reader.lock().counted.retain_mut(|counted| {
+        let has_ended = counted.entry.as_ref().is_some_and(|entry| entry.fence.has_passed());
+        let Some(threads) = threads(context, counted.seen, counted.key) else { return false };
+        if threads > counted.threads {
+            report::send(Event::Repeat { finding: counted.finding, times: 0, threads: threads - counted.threads });
+            (counted.threads, any) = (threads, true);
+        }
+        !has_ended
+    });
+    any
+}
+
+/// Takes note of an error from any call. One that a kernel caused is traced to its launch.
+pub fn notice(error: CUresult) {
+    let is_memory_fault = matches!(
+        error,
+        CUresult::ILLEGAL_ADDRESS
+            | CUresult::MISALIGNED_ADDRESS
+            | CUresult::INVALID_ADDRESS_SPACE
+            | CUresult::HARDWARE_STACK_ERROR
+            | CUresult::INVALID_PC
+    );
+    let may_be_final = matches!(
+        error,
+        CUresult::ASSERT
+            | CUresult::LAUNCH_FAILED
+            | CUresult::LAUNCH_TIMEOUT
+            | CUresult::ILLEGAL_INSTRUCTION
+            | CUresult::NOT_SUPPORTED
+    );
+    if !is_memory_fault && !may_be_final {
+        return;
+    }
+    for context in context::all().iter().filter(|context| context.usable().is_ok()) {
+        let has_failed = {
+            let _entered = context.enter();
+            cuda!(cuStreamQuery(context.side)) == Err(error)
+        };
+        if has_failed && context.failure.swap(error.0, Ordering::Relaxed) == 0 {
+            drain_thoroughly(context);
+            if is_memory_fault {
+                report_hardware_fault(context, error);
+            } else if error == CUresult::NOT_SUPPORTED {
+                report::send(Event::InternalError("the device could not run a kernel to its end".to_owned()));
+            }
+        }
+    }
+}
+
+impl Faults {
+    /// Gives the current context a ring. The rest of the ring's pages hold its streams' marks.
+    pub fn open() -> Status<(Self, Cells)> {
+        let mut in_use = RINGS_IN_USE.lock();
+        let index = (0..).find(|index| !in_use.contains(index)).unwrap_or_default();
+        let (ring, bytes) = report::sender().ring(index).ok_or(CUresult::OUT_OF_MEMORY)?;
+        let start = ring.as_ptr().cast::<c_void>();
+        let spare = (bytes - size_of::<FaultRing>()) / size_of::<u64>();
+        // SAFETY: no live context has these pages, which are never unmapped.
+        let words = unsafe {
+            ring.write_bytes(0, 1);
+            std::slice::from_raw_parts(ring.add(1).cast::<AtomicU64>().as_ptr(), spare)
+        };
+        match cuda!(cuMemHostRegister_v2(start, bytes, CU_MEMHOSTREGISTER_DEVICEMAP)) {
+            Ok(()) | Err(CUresult::HOST_MEMORY_ALREADY_REGISTERED) => {}
+            Err(error) => return Err(error),
+        }
+        let device_address = query!(cuMemHostGetDevicePointer_v2(start, 0))?;
+        in_use.insert(index);
+        let (have_happened, overflowed, reader, suspect) = Default::default();
+        let faults = Self { ring: Ring(ring), index, device_address, have_happened, overflowed, reader, suspect };
+        Ok((faults, Cells::new(words, device_address + size_of::<FaultRing>() as u64)))
+    }
+
+    /// Gives the ring back, once its context is gone.
+    pub fn close(&self) {
+        RINGS_IN_USE.lock().remove(&self.index);
+    }
+
+    /// Where the device finds the ring.
+    pub fn device_address(&self) -> u64 {
+        self.device_address
+    }
+
+    /// Whether any kernel of the context has faulted.
+    #[inline]
+    pub fn have_happened(&self) -> bool {
+        self.have_happened.load(Ordering::Relaxed)
+    }
+
+    /// Whether every fault of every launch that has ended is known.
+    pub fn are_all_read(&self) -> bool {
+        let is_empty = (0..RING_RECORDS as u64).all(|number| self.ring.sequence(number).load(Ordering::SeqCst) == 0);
+        is_empty && self.ring.overflowed().load(Ordering::SeqCst) == 0 && !self.overflowed.load(Ordering::SeqCst)
+    }
+}
+
+impl Ring {
+    fn tail(&self) -> &AtomicU64 {
+        self.word(offset_of!(FaultRing, tail))
+    }
+
+    fn overflowed(&self) -> &AtomicU64 {
+        self.word(offset_of!(FaultRing, overflowed))
+    }
+
+    /// It is 0 once the record has been read.
+    fn sequence(&self, number: u64) -> &AtomicU64 {
+        self.word(Self::offset(number) + offset_of!(FaultRecord, sequence))
+    }
+
+    fn record(&self, number: u64) -> Option<FaultRecord> {
+        // SAFETY: the device has finished with a record whose sequence is set, until the tail passes it.
+        let read = || unsafe { self.0.byte_add(Self::offset(number)).cast::<FaultRecord>().read_volatile() };
+        (self.sequence(number).load(Ordering::Acquire) == number + 1).then(read)
+    }
+
+    fn offset(number: u64) -> usize {
+        offset_of!(FaultRing, records) + number as usize % RING_RECORDS * size_of::<FaultRecord>()
+    }
+
+    fn word(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: each offset is that of a `u64` in the ring.
+        unsafe { self.0.byte_add(offset).cast().as_ref() }
+    }
+}
+
+#[cold]
+fn read(context: &Context, thoroughly: bool) {
+    let faults = &context.faults;
+    let (ring, mut reader) = (&faults.ring, faults.reader.lock());
+    faults.have_happened.store(true, Ordering::Relaxed);
+    let mut tail = ring.tail().load(Ordering::Acquire);
+    for number in tail..tail + RING_RECORDS as u64 {
+        match ring.record(number) {
+            Some(record) => {
+                report_record(context, &record, &mut reader);
+                ring.sequence(number).store(0, Ordering::SeqCst);
+                reader.read_ahead.insert(number);
+            }
+            None if thoroughly || reader.read_ahead.contains(&number) => {}
+            None => break,
+        }
+    }
+    while reader.read_ahead.remove(&tail) {
+        tail += 1;
+    }
+    ring.tail().store(tail, Ordering::Release);
+    if ring.overflowed().load(Ordering::SeqCst) != 0 && !faults.overflowed.swap(true, Ordering::SeqCst) {
+        report::warning(Warning::FaultsDropped);
+    }
+}
+
+fn report_record(context: &Context, record: &FaultRecord, reader: &mut Reader) {
+    let token = Token(record.token);
+    let explained = Identity::numbered(token.kernel())
+        .and_then(|kernel| Some((kernel, Finding::of_record(kernel.tables?.0, record)?)));
+    let Some((kernel, mut finding)) = explained else {
+        return report::send(Event::InternalError(format!("a fault record is damaged: {record:?}")));
+    };
+    // A node has one token for all its replays, and the device folds their faults together.
+    kernel.last_fault.fetch_max(if token.in_graph() { u64::MAX } else { token.number() }, Ordering::SeqCst);
+    let (entry, node) =
+        (entry_of(context, token, kernel), token.in_graph().then(|| graph::node(token.number())).flatten());
+    let launch = node
+        .as_ref()
+        .map(|(launch, _)| *launch)
+        .or(entry.as_ref().filter(|_| !token.in_graph()).map(|entry| entry.launch));
+    if let Some(entry) = &entry {
+        let mut suspect = context.faults.suspect.lock();
+        let earlier = suspect.take().map(|(earlier, _)| earlier).filter(|earlier| !earlier.fence.has_passed());
+        *suspect = Some((earlier.unwrap_or_else(|| entry.clone()), Instant::now()));
+    }
+
+    let threads = threads(context, record.seen, record.key).unwrap_or(1).max(1);
+    let site = (kernel.number, record.site, record.calls, finding.kind, launch.map(|launch| launch.stack));
+    let id = report::folded(site, threads, || {
+        let unknown =
+            || events::Launch { kernel: kernel.name.clone(), in_graph: token.in_graph(), ..Default::default() };
+        finding.launch = Some(launch.map_or_else(unknown, |launch| launch.describe()));
+        add_object(&mut finding, context, node.map(|(_, objects)| objects).unwrap_or_default());
+        finding
+    });
+    if reader.counted.len() == MOST_COUNTED {
+        reader.counted.remove(0);
+    }
+    let entry = entry.filter(|_| !token.in_graph());
+    reader.counted.push(Counted { finding: id, seen: record.seen, key: record.key, threads, entry });
+}
+
+fn entry_of(context: &Context, token: Token, kernel: &Identity) -> Option<Entry> {
+    let in_context = |entry: &Entry| entry.stream.context.handle == context.handle;
+    if token.in_graph() {
+        return launch::entries(|entry| entry.launch.in_graph && in_context(entry)).pop();
+    }
+    if token.number() == 0 {
+        return launch::entries(|entry| entry.launch.kernel.name == kernel.name && in_context(entry)).pop();
+    }
+    // A kernel can fault before the thread that launched it has recorded that.
+    launch::entry(token.number()).or_else(|| {
+        launch::await_launchers(std::time::Duration::from_millis(100));
+        launch::entry(token.number())
+    })
+}
+
+fn threads(context: &Context, seen: u16, key: u64) -> Option<u64> {
+    let offset = offset_of!(device::Context, seen) + usize::from(seen) % SEEN_ENTRIES * size_of::<Seen>();
+    let seen: Seen = crate::process::while_driver_is_up(|| context.fetch(context.block + offset as u64))?.ok()?;
+    (seen.key == key).then_some(seen.threads)
+}
+
+/// Adds what only the host knows of a finding's object. A graph's node may hold objects that have left the table.
+fn add_object(finding: &mut Finding, context: &Context, bound: Vec<Object>) {
+    let address = finding.access.and_then(|access| access.address).or(finding.pointer).unwrap_or_default();
+    let Some(seen) = finding.object.as_mut() else {
+        if let (Kind::WildPointer, Found::Forgotten) = (finding.kind, memory::find(address)) {
+            (finding.kind, finding.failed) = (Kind::UseAfterFree, Some(Check::Lifetime));
+        }
+        return;
+    };
+    if !matches!(seen.storage, Storage::Other | Storage::SubObject) {
+        return;
+    }
+    let found = |base| if let Found::Object(object, _) = memory::find(base) { Some(object) } else { None };
+    let is_it = |object: &Object| object.base() == seen.base && (object.size() == seen.size || !seen.live);
+    let exact = bound.into_iter().chain(memory::nest(seen.base).into_iter().rev()).find(is_it);
+    match exact.or_else(|| found(seen.base)) {
+        Some(parent) if seen.storage == Storage::SubObject => seen.allocated = parent.describe().allocated,
+        Some(object) => {
+            let mut known = object.describe();
+            if seen.live {
+                // It is described as it was when the kernel ran.
+                (known.live, known.freed, known.permissions) = (true, None, seen.permissions);
+                (known.base, known.size) = (seen.base, seen.size);
+            } else if known.live {
+                // Its place has been given to another, whose history is not its own.
+                known = events::Object { storage: known.storage, ..seen.clone() };
+            }
+            *seen = known;
+            memory::add_surroundings(finding, &object);
+        }
+        None => {
+            if let Some(block) = limits::malloc_block(context, seen.base) {
+                seen.storage = Storage::DeviceHeap;
+                *if seen.live { &mut seen.allocated } else { &mut seen.freed } = device_call(&block);
+            }
+        }
+    }
+}
+
+/// The call of `malloc` or `free` that an entry records.
+pub fn device_call(entry: &device::MallocEntry) -> Option<events::Call> {
+    let token = Token(entry.token);
+    let (twin, _) = Identity::numbered(token.kernel())?.tables?;
+    let launch: Option<Launch> = match token.in_graph() {
+        true => graph::node(token.number()).map(|(launch, _)| launch),
+        false => launch::entry(token.number()).map(|entry| entry.launch),
+    };
+    let is_freed = entry.capability.has(capsan_capability::extent::DEAD);
+    Some(events::Call {
+        name: if is_freed { "free" } else { "malloc" }.to_owned(),
+        after_launches: launch.map_or(0, |launch| launch.number),
+        stack: launch.map(|launch| launch.stack.describe()).unwrap_or_default(),
+        device_frames: SourceFrame::of_site(twin, entry.site as u32),
+    })
+}
+
+/// A launch is a suspect unless it or a later one in its stream is known to have ended, or an earlier one not to have.
+fn report_hardware_fault(context: &Context, error: CUresult) {
+    let entries = launch::entries(|entry| entry.stream.context.handle == context.handle);
+    let streams: BTreeSet<_> = entries.iter().map(|entry| entry.fence.point.stream()).collect();
+    let mut suspects = Vec::new();
+    for stream in streams {
+        let queue: Vec<_> = entries.iter().filter(|entry| entry.fence.point.stream() == stream).collect();
+        let unfinished = &queue[queue.iter().rposition(|entry| entry.fence.has_passed()).map_or(0, |last| last + 1)..];
+        let begun =
+            unfinished.iter().position(|entry| entry.fence.mark.is_some()).map_or(unfinished.len(), |first| first + 1);
+        suspects.extend(unfinished[..begun].iter().map(|entry| entry.launch));
+    }
+    if suspects.iter().any(|launch| launch.kernel.tables.is_none()) {
+        suspects.retain(|launch| launch.kernel.tables.is_none());
+    }
+    report::finding(Finding {
+        launch: suspects.iter().max_by_key(|launch| launch.number).map(Launch::describe),
+        detail: Some(error.to_string()),
+        other_suspects: suspects.len().saturating_sub(1) as u64,
+        ..Finding::new(Kind::HardwareFault, None)
+    });
+}

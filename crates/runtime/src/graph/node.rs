@@ -1,0 +1,359 @@
+//! One node of an executable graph, and how it is kept in step with its objects.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use capsan_capability::{Capability, Violation};
+use capsan_cuda_abi::*;
+use capsan_events::{Gap, Token};
+use parking_lot::Mutex;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::binding::{self, BoundCopy, BoundKernel};
+use super::walk::Place;
+use crate::code::{Loaded, Plan, Twins};
+use crate::driver::Status;
+use crate::launch::{self, Launch, Run, Shape};
+use crate::memory::{self, Found, Object, Origin};
+
+/// A graph is made to be replayed, so its kernels are taken to run this often.
+const EXPECTED_REPLAYS: u64 = 64;
+
+/// One node.
+pub struct Node {
+    /// Where it is in the graph that was instantiated. The handle is null once that node has been destroyed.
+    pub place: Place,
+    /// What it does.
+    pub work: Work,
+    /// Whether the program wants it to run.
+    pub is_enabled: bool,
+    /// Whether capsan has disabled it.
+    pub is_stopped: bool,
+}
+
+/// What a node does, as far as memory goes.
+pub enum Work {
+    /// Runs a kernel.
+    Kernel(Box<KernelNode>),
+    /// Copies or fills.
+    Copy(BoundCopy),
+    /// Allocates these bytes.
+    Allocate(u64, u64),
+    /// Frees an allocation node's memory.
+    Free(u64),
+    /// Waits for an event.
+    Await(CUevent),
+    /// Records one.
+    Record(CUevent),
+    /// Nothing that capsan follows.
+    Other,
+}
+
+/// A kernel node.
+pub struct KernelNode {
+    /// The kernel, its arguments and their objects.
+    pub bound: BoundKernel,
+    /// How it is described in reports.
+    pub launch: Launch,
+    /// The counter of its launches, as it runs now.
+    pub counter: Option<&'static AtomicU64>,
+    /// The twin that it runs now.
+    pub loaded: Option<Loaded>,
+    /// Whether its next run should be proposed as a proof.
+    pub would_prove: bool,
+    /// The program's parameters, without their pointers.
+    parameters: Parameters,
+    shape: Shape,
+    /// Whether kernels may change its arguments, behind the back of the appended ones.
+    is_device_updatable: bool,
+    /// The twin and the words that the driver has, or `None` while it has the program's own.
+    applied: Option<(CUfunction, Vec<u64>)>,
+    number: u64,
+}
+
+struct Parameters(CUDA_KERNEL_NODE_PARAMS);
+
+// SAFETY: the pointers in it are null.
+unsafe impl Send for Parameters {}
+
+/// An object as it was when the nodes were last brought up to date.
+pub struct Watched(Object, Capability, bool);
+
+/// What is needed to report a fault of each node, by the number in its token.
+static NODES: Mutex<FxHashMap<u64, (Launch, Vec<Object>)>> = Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
+
+/// The kernel node with this number, and the objects that it is bound to.
+pub fn node(number: u64) -> Option<(Launch, Vec<Object>)> {
+    NODES.lock().get(&number).cloned()
+}
+
+impl Node {
+    /// Reads a node of the program's graph.
+    pub fn read(place: Place) -> Self {
+        let node = place.node;
+        let event = |read: &dyn Fn(*mut CUevent) -> Status| {
+            let mut event = CUevent::NULL;
+            read(&raw mut event).ok().map(|()| event)
+        };
+        let work = match place.kind {
+            CU_GRAPH_NODE_TYPE_KERNEL => {
+                binding::kernel(node).map(|(bound, parameters)| Work::Kernel(KernelNode::new(bound, &parameters, node)))
+            }
+            CU_GRAPH_NODE_TYPE_MEM_ALLOC => {
+                let mut allocation = CUDA_MEM_ALLOC_NODE_PARAMS::default();
+                let read = cuda!(cuGraphMemAllocNodeGetParams(node, &raw mut allocation));
+                read.ok().map(|()| Work::Allocate(allocation.dptr, allocation.bytesize as u64))
+            }
+            CU_GRAPH_NODE_TYPE_MEM_FREE => {
+                let mut pointer = 0;
+                cuda!(cuGraphMemFreeNodeGetParams(node, &raw mut pointer)).ok().map(|()| Work::Free(pointer))
+            }
+            CU_GRAPH_NODE_TYPE_WAIT_EVENT => {
+                event(&|event| cuda!(cuGraphEventWaitNodeGetEvent(node, event))).map(Work::Await)
+            }
+            CU_GRAPH_NODE_TYPE_EVENT_RECORD => {
+                event(&|event| cuda!(cuGraphEventRecordNodeGetEvent(node, event))).map(Work::Record)
+            }
+            _ => binding::copy("cuGraphInstantiate", place).map(Work::Copy),
+        };
+        Self { place, work: work.unwrap_or(Work::Other), is_enabled: true, is_stopped: false }
+    }
+
+    /// Whether the node would touch memory that it may not, in a way that no twin can stop. With `report`, says so.
+    pub fn is_bad(&self, report: bool) -> bool {
+        match &self.work {
+            Work::Kernel(kernel) => {
+                let freed = kernel.bound.tensors.iter().find(|object| !is_alive(object));
+                freed
+                    .inspect(|freed| {
+                        if report {
+                            launch::report_freed_tensor(&kernel.launch, freed)
+                        }
+                    })
+                    .is_some()
+            }
+            Work::Copy(copy) => copy.sides.iter().any(|(side, found)| {
+                let violation = match found {
+                    Found::Object(object, _) if is_floating(object) => {
+                        (!is_alive(object)).then_some(Violation::Lifetime)
+                    }
+                    _ => side.violation(found),
+                };
+                violation
+                    .inspect(|&violation| {
+                        if report {
+                            side.report(violation, found, copy.moment)
+                        }
+                    })
+                    .is_some()
+            }),
+            _ => false,
+        }
+    }
+
+    /// Follows objects that have been replaced, and adds those that the node depends on to `watched`.
+    pub fn watch(&mut self, watched: &mut FxHashMap<u64, Watched>) {
+        let mut watch = |object: &Object| {
+            let holder = object.is_forgotten().then(|| holder(object)).flatten();
+            for object in std::iter::once(object).chain(&holder) {
+                let state = || Watched(object.clone(), object.capability(), object.is_forgotten());
+                watched.entry(object.history().generation).or_insert_with(state);
+            }
+        };
+        match &mut self.work {
+            Work::Kernel(kernel) => {
+                let BoundKernel { instance, arguments, tensors, .. } = &mut kernel.bound;
+                let Plan::Checked(twins) = &instance.plan else { return };
+                tensors.iter().for_each(&mut watch);
+                for (root, object) in std::iter::zip(&mut arguments.roots, &mut arguments.objects) {
+                    if object.as_ref().is_some_and(is_remapped) {
+                        (*root, *object) = launch::resolve(root.pointer, &twins.context);
+                    }
+                    let Some(object) = object else { continue };
+                    watch(object);
+                    if !matches!(object.history().origin, Origin::GraphAllocation(_)) {
+                        root.capability =
+                            if is_alive(object) { object.capability() } else { object.capability().killed() };
+                    }
+                }
+            }
+            Work::Copy(copy) => {
+                for (side, found) in &mut copy.sides {
+                    if matches!(found, Found::Object(object, _) if is_remapped(object)) {
+                        *found = side.find();
+                    }
+                    if let Found::Object(object, _) = found {
+                        watch(object);
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+impl KernelNode {
+    /// A kernel node with the attributes of `node`.
+    pub fn new(bound: BoundKernel, parameters: &CUDA_KERNEL_NODE_PARAMS, node: CUgraphNode) -> Box<Self> {
+        static NUMBERS: AtomicU64 = AtomicU64::new(1);
+        let mut shape = Shape {
+            grid: [parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ],
+            block: [parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ],
+            shared: parameters.sharedMemBytes,
+            ..Shape::default()
+        };
+        let attribute = |name| {
+            let mut value = CUlaunchAttributeValue::default();
+            cuda!(cuGraphKernelNodeGetAttribute(node, name, &raw mut value)).ok().map(|()| value)
+        };
+        for name in [CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, CU_LAUNCH_ATTRIBUTE_PREFERRED_CLUSTER_DIMENSION] {
+            attribute(name).iter().for_each(|value| shape.apply(name, value));
+        }
+        // SAFETY: the value starts with a flag.
+        let is_device_updatable = attribute(CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE)
+            .is_some_and(|value| unsafe { value.cooperative } != 0);
+        let kernel = match &bound.instance.plan {
+            Plan::Checked(twins) => twins.general.identity,
+            Plan::Unchecked(kernel) => kernel.identity,
+        };
+        let launch =
+            Launch { kernel, number: 0, in_graph: true, stack: bound.stack, grid: shape.grid, block: shape.block };
+        let number = NUMBERS.fetch_add(1, Ordering::Relaxed);
+        NODES.lock().insert(number, (launch, bound.arguments.objects.iter().flatten().cloned().collect()));
+        let null = std::ptr::null_mut();
+        let parameters = Parameters(CUDA_KERNEL_NODE_PARAMS { kernelParams: null, extra: null, ..*parameters });
+        Box::new(Self {
+            bound,
+            launch,
+            counter: None,
+            loaded: None,
+            would_prove: false,
+            parameters,
+            shape,
+            is_device_updatable,
+            applied: None,
+            number,
+        })
+    }
+
+    /// Chooses how the kernel runs, and has `set` tell the driver if that is a change.
+    ///
+    /// Without `repeats`, the node may run any number of times, or not be changeable later, and so takes no part in proofs.
+    /// An error means that the driver still has an earlier twin, with capabilities that may be out of date.
+    pub fn plan(&mut self, repeats: bool, set: &dyn Fn(&CUDA_KERNEL_NODE_PARAMS) -> Status) -> Status {
+        let instance = Arc::clone(&self.bound.instance);
+        let twins = match &instance.plan {
+            Plan::Checked(twins) => twins,
+            Plan::Unchecked(kernel) => {
+                launch::warn_of_freed(&self.launch, kernel, self.bound.arguments.bytes());
+                self.counter = Some(kernel.counter);
+                return Ok(());
+            }
+        };
+        if self.is_device_updatable && !twins.is_whole() {
+            self.run_unchecked(twins, Gap::NotLoaded("kernels may change its node".to_owned()));
+            return Ok(());
+        }
+        let shape = Shape { is_unrepeatable: self.shape.is_unrepeatable || !repeats, ..self.shape };
+        let choice = launch::choose(twins, &shape, &mut self.bound.arguments, false, EXPECTED_REPLAYS);
+        twins.has_run.store(true, Ordering::Relaxed);
+        self.would_prove = false;
+        let loaded = match choice.run {
+            Run::Twin(loaded) => loaded,
+            Run::Original => return self.restore(set).map(|()| self.counter = Some(twins.proved_counter())),
+            Run::Unchecked(gap) => return self.restore(set).map(|()| self.run_unchecked(twins, gap)),
+        };
+        match self.apply(twins, &loaded, set) {
+            Ok(()) => {
+                (self.loaded, self.launch.kernel, self.would_prove) =
+                    (Some(loaded), loaded.identity, choice.would_prove);
+                self.counter = Some(twins.counter(&loaded, self.bound.arguments.has_pool_bounds()));
+            }
+            Err(CUresult::LAUNCH_OUT_OF_RESOURCES | CUresult::COOPERATIVE_LAUNCH_TOO_LARGE)
+                if !twins.is_whole() && twins.tighten() =>
+            {
+                return self.plan(repeats, set);
+            }
+            Err(error) if self.applied.is_some() => return Err(error),
+            Err(error) => self.run_unchecked(twins, Gap::NotLoaded(error.to_string())),
+        }
+        Ok(())
+    }
+
+    /// Has `set` give a node the program's kernel again, without changing what this one is thought to run.
+    pub fn put_back(&mut self, set: &dyn Fn(&CUDA_KERNEL_NODE_PARAMS) -> Status) -> Status {
+        let (Plan::Checked(twins), Some(_)) = (&self.bound.instance.plan, &self.applied) else { return Ok(()) };
+        let pointers = self.bound.arguments.pointers(twins.general.kernel, twins.is_whole());
+        set(&CUDA_KERNEL_NODE_PARAMS { kernelParams: pointers, ..self.parameters.0 })
+    }
+
+    fn restore(&mut self, set: &dyn Fn(&CUDA_KERNEL_NODE_PARAMS) -> Status) -> Status {
+        self.put_back(set)?;
+        (self.applied, self.loaded) = (None, None);
+        Ok(())
+    }
+
+    fn apply(&mut self, twins: &Twins, loaded: &Loaded, set: &dyn Fn(&CUDA_KERNEL_NODE_PARAMS) -> Status) -> Status {
+        let arguments = &mut self.bound.arguments;
+        arguments.append(loaded.kernel, Token::of_node(loaded.identity.number, self.number), 0);
+        if self
+            .applied
+            .as_ref()
+            .is_some_and(|(function, words)| *function == loaded.function && words == arguments.words())
+        {
+            return Ok(());
+        }
+        twins.copy_attributes(loaded);
+        let (func, kern, ctx) = (loaded.function, CUkernel::NULL, CUcontext::NULL);
+        set(&CUDA_KERNEL_NODE_PARAMS {
+            func,
+            kern,
+            ctx,
+            kernelParams: arguments.pointers(loaded.kernel, true),
+            ..self.parameters.0
+        })?;
+        self.applied = Some((func, arguments.words().to_vec()));
+        Ok(())
+    }
+
+    fn run_unchecked(&mut self, twins: &Twins, gap: Gap) {
+        let kernel = twins.unchecked(gap);
+        (self.counter, self.launch.kernel) = (Some(kernel.counter), kernel.identity);
+    }
+}
+
+impl Drop for KernelNode {
+    fn drop(&mut self) {
+        let _forgotten = NODES.lock().remove(&self.number);
+    }
+}
+
+impl Watched {
+    /// Whether the object is no longer as it was.
+    pub fn has_changed(&self) -> bool {
+        (self.0.capability(), self.0.is_forgotten()) != (self.1, self.2)
+    }
+}
+
+/// Whether an object's own state says nothing of its memory at a replay.
+fn is_floating(object: &Object) -> bool {
+    object.is_forgotten() || matches!(object.history().origin, Origin::GraphAllocation(_))
+}
+
+/// Mappings come and go under a graph by design, so a pointer to one means whatever is there now.
+fn is_remapped(object: &Object) -> bool {
+    object.is_forgotten() && matches!(object.history().origin, Origin::Mapped | Origin::Registered)
+}
+
+/// A block that was forgotten, such as one of a graph's own pool, lives as long as the memory round it.
+fn is_alive(object: &Object) -> bool {
+    match object.history().origin {
+        Origin::GraphAllocation(_) => true,
+        _ if object.is_forgotten() => holder(object).is_some_and(|holder| holder.is_live()),
+        _ => object.is_live(),
+    }
+}
+
+fn holder(object: &Object) -> Option<Object> {
+    if let Found::Object(holder, _) = memory::find_allocation(object.base()) { Some(holder) } else { None }
+}

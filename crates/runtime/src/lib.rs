@@ -1,0 +1,36 @@
+//! The library that capsan preloads as `libcuda.so.1`. It tracks modules, memory, streams, graphs and launches.
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | `hook`, `driver`, `process` | Getting between the program and the driver, from start to exit |
+//! | `context`, `stream`, `wait` | What is queued, in which order, and what has finished |
+//! | `memory`, `heap` | Objects, their lifetimes, and the checks made on the host |
+//! | `code` | From an image to a loaded twin |
+//! | `launch`, `graph` | From arguments to the cheapest sound way to run a kernel |
+//! | `faults`, `watch`, `leaks`, `report` | From fault records to events |
+//!
+//! Invariants: nothing happens before `cuInit`, since every child process loads the library; no panic reaches the
+//! program; and this crate holds none of the words that users read.
+
+#[macro_use]
+mod driver;
+#[macro_use]
+mod hook;
+
+mod code;
+mod context;
+mod faults;
+mod graph;
+mod heap;
+mod launch;
+mod leaks;
+mod lifecycle;
+mod limits;
+mod loaded;
+mod memory;
+mod process;
+mod report;
+mod stack;
+mod stream;
+mod wait;
+mod watch;

@@ -1,0 +1,268 @@
+//! The calls that allocate. Device memory comes from the heap; the rest comes from the driver, with padding after it.
+//!
+//! The padding is all at the end, so that the program's pointer is the driver's: pinned memory keeps its page
+//! alignment, and every call that takes the start of an allocation still accepts it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use capsan_capability::{Capability, Permissions};
+use capsan_cuda_abi::*;
+use capsan_heap::{Error, Request};
+use parking_lot::Mutex;
+
+use super::object::{History, Moment, Object, Origin, Range};
+use super::table::{self, Found, MARGIN};
+use super::{held, publish, with_room};
+use crate::context::{self, Context};
+use crate::driver::{self, Status};
+use crate::hook::{Call, Forward};
+use crate::{report, stream};
+
+/// The driver rounds every pitch up to this.
+const PITCH_ALIGNMENT: usize = 512;
+
+/// What capsan knows of one of the driver's pools.
+#[derive(Default)]
+struct Pool {
+    /// The device, if the heap may serve the pool: its memory is ordinary, unlimited and private to the process.
+    device: Option<CUdevice>,
+    used: u64,
+    most_used: u64,
+}
+
+static POOLS: Mutex<BTreeMap<CUmemoryPool, Pool>> = Mutex::new(BTreeMap::new());
+
+hooks! { call, forward;
+    cuMemAlloc_v2(pointer: *mut CUdeviceptr, size: usize) => give(pointer.as_mut(), size, forward, |context| plain(call, context, size));
+    cuMemAllocPitch_v2(pointer: *mut CUdeviceptr, pitch: *mut usize, width: usize, height: usize, element: u32)
+        => pitched(call, pointer.as_mut(), pitch.as_mut(), [width, height, element as usize], forward);
+    cuMemAllocManaged(pointer: *mut CUdeviceptr, size: usize, flags: u32) => give(pointer.as_mut(), size, forward, |context| {
+        padded(history(call, Origin::Managed, context), size, |size| query!(cuMemAllocManaged(size, flags)))
+    });
+    cuMemAllocHost_v2(pointer: *mut *mut c_void, size: usize)
+        => give(pointer.cast::<u64>().as_mut(), size, forward, |context| {
+            padded(history(call, Origin::Pinned, context), size, |size| query!(cuMemAllocHost_v2(size)).map(address))
+        });
+    cuMemHostAlloc(pointer: *mut *mut c_void, size: usize, flags: u32)
+        => give(pointer.cast::<u64>().as_mut(), size, forward, |context| {
+            padded(history(call, Origin::Pinned, context), size, |size| query!(cuMemHostAlloc(size, flags)).map(address))
+        });
+    cuMemAllocAsync | cuMemAllocAsync_ptsz(pointer: *mut CUdeviceptr, size: usize, stream: CUstream)
+        => ordered(call, pointer, size, None, call.stream(stream), forward);
+    cuMemAllocFromPoolAsync | cuMemAllocFromPoolAsync_ptsz(
+        pointer: *mut CUdeviceptr, size: usize, pool: CUmemoryPool, stream: CUstream,
+    ) => ordered(call, pointer, size, Some(pool), call.stream(stream), forward);
+
+    cuMemPoolCreate(pool: *mut CUmemoryPool, properties: *const CUmemPoolProps)
+        => forward().map(|()| pool_created(*pool, &*properties));
+    cuMemPoolDestroy(pool: CUmemoryPool) => forward().map(|()| _ = POOLS.lock().remove(&pool));
+    cuMemPoolSetAccess(pool: CUmemoryPool, peers: *const CUmemAccessDesc, count: usize)
+        => forward().and_then(|()| (0..count).try_for_each(|index| share_pool(pool, &*peers.add(index))));
+    cuMemPoolGetAttribute(pool: CUmemoryPool, attribute: u32, value: *mut c_void)
+        => forward().map(|()| correct_usage(pool, attribute, value.cast()));
+    cuMemPoolSetAttribute(pool: CUmemoryPool, attribute: u32, value: *mut c_void)
+        => forward().map(|()| reset_usage(pool, attribute));
+    // This needs only the retry that every hooked call gets when memory runs out.
+    cuMemCreate(handle: *mut u64, size: usize, properties: *const CUmemAllocationProp, flags: u64) => forward();
+}
+
+/// Tracks a module's variable, unless that has been done.
+pub fn variable(name: &str, base: u64, size: u64, constant: bool, context: CUcontext) -> Option<Arc<Range>> {
+    if matches!(table::find_allocation(base), Found::Object(known, _) if known.base() == base && known.is_live()) {
+        return None;
+    }
+    let history = History::new(Origin::Variable { constant }, context, Moment::now("cuModuleLoad"));
+    *history.rare().name.lock() = Some(name.to_owned());
+    let range = Range::new(Capability::new(base, size, Permissions::ALL), 0, history);
+    table::edit().insert(&range);
+    Some(range)
+}
+
+/// Tracks the memory of an allocation node, which keeps the driver's address.
+pub fn graph_allocation(base: u64, size: u64, capture: u64, moment: Moment) -> Object {
+    let capability = Capability::new(base, size, Permissions::ALL);
+    let mut edit = table::edit();
+    let mut arenas = edit.take(base, capability.end());
+    arenas.retain(|arena| arena.history.origin == Origin::GraphArena);
+    let start = arenas.iter().map(|arena| arena.base).fold(base, u64::min);
+    let end = arenas.iter().map(|arena| arena.end()).fold(capability.end(), u64::max);
+
+    let context = query!(cuCtxGetCurrent()).unwrap_or_default();
+    let history = History::new(Origin::GraphArena, context, moment);
+    arenas.iter().for_each(|arena| history.rare().parts.write().append(&mut arena.history.rare().parts.write()));
+    let arena = Range::new(Capability::new(start, end - start, Permissions::ALL), 0, history);
+    let allocation = Range::new(capability, 0, History::new(Origin::GraphAllocation(capture), context, moment));
+    edit.insert_part(&Object::Range(Arc::clone(&arena)), &allocation);
+    edit.insert(&arena);
+    Object::Range(allocation)
+}
+
+/// Keeps a pool's usage as the program expects it.
+pub fn count_pool_use(object: &Object, is_allocated: bool) {
+    if let Origin::Ordered(pool) = object.history().origin
+        && let Some(pool) = POOLS.lock().get_mut(&pool)
+    {
+        pool.used = if is_allocated { pool.used + object.size() } else { pool.used.saturating_sub(object.size()) };
+        pool.most_used = pool.most_used.max(pool.used);
+    }
+}
+
+/// Stores what `allocate` gives. A request that the driver refuses or treats specially goes to the driver.
+fn give(
+    pointer: Option<&mut u64>,
+    size: usize,
+    forward: impl Forward,
+    allocate: impl FnOnce(&Context) -> Status<Object>,
+) -> Status {
+    let (Some(pointer), 1.., Ok(context)) = (pointer, size, context::current()) else { return forward() };
+    context.usable()?;
+    *pointer = allocate(&context)?.base();
+    publish::after_allocation();
+    Ok(())
+}
+
+fn plain(call: Call, context: &Context, size: usize) -> Status<Object> {
+    let history = || history(call, Origin::Plain, context);
+    from_heap(context.device, size, None, history)
+        .unwrap_or_else(|| padded(history(), size, |size| query!(cuMemAlloc_v2(size))))
+}
+
+fn pitched(
+    call: Call,
+    pointer: Option<&mut u64>,
+    pitch: Option<&mut usize>,
+    [width, height, element]: [usize; 3],
+    forward: impl Forward,
+) -> Status {
+    let row = width.checked_next_multiple_of(PITCH_ALIGNMENT).filter(|_| matches!(element, 4 | 8 | 16));
+    let (Some(pitch), Some(row), Some(size)) = (pitch, row, row.and_then(|row| row.checked_mul(height))) else {
+        return forward();
+    };
+    give(pointer, size, forward, |context| plain(call, context, size).inspect(|_| *pitch = row))
+}
+
+/// # Safety
+/// `pointer` is null or may be written.
+unsafe fn ordered(
+    call: Call,
+    pointer: *mut u64,
+    size: usize,
+    pool: Option<CUmemoryPool>,
+    stream: CUstream,
+    forward: impl Forward,
+) -> Status {
+    let (false, 1.., Ok(stream)) = (pointer.is_null(), size, stream::get(stream)) else { return forward() };
+    if stream.is_capturing() {
+        forward()?;
+        let capture = stream.capture().map_or(0, |(id, _)| id);
+        // SAFETY: the driver has just written there.
+        graph_allocation(unsafe { *pointer }, size as u64, capture, Moment::now(call.name));
+        return Ok(());
+    }
+    let context = &stream.context;
+    context.usable()?;
+    let Some(pool) = pool.or_else(|| query!(cuDeviceGetMemPool(context.device)).ok()) else { return forward() };
+    let history = || history(call, Origin::Ordered(pool), context);
+    let object =
+        device_of(pool).and_then(|device| from_heap(device, size, Some(stream.order.id()), history)).unwrap_or_else(
+            || padded(history(), size, |size| query!(cuMemAllocFromPoolAsync(size, pool, stream.handle))),
+        )?;
+    count_pool_use(&object, true);
+    // SAFETY: the caller vouches for it.
+    unsafe { *pointer = object.base() };
+    publish::after_allocation();
+    Ok(())
+}
+
+/// `None` leaves the request to the driver.
+fn from_heap(
+    device: CUdevice,
+    size: usize,
+    queue: Option<u64>,
+    history: impl Fn() -> History,
+) -> Option<Status<Object>> {
+    let request = Request { device: device.cast_unsigned(), size: size as u64, queue };
+    loop {
+        return match super::heap()?.allocate(request, history()) {
+            Ok(allocation) => Some(Ok(Object::Heap(allocation))),
+            Err(Error::OutOfMemory) if held::release_all() => continue,
+            // The driver's own allocator may have room in pages that it holds.
+            Err(Error::OutOfMemory | Error::NoAddresses) => None,
+            Err(error) => Some(Err(crate::heap::status(error))),
+        };
+    }
+}
+
+fn padded(history: History, size: usize, allocate: impl Fn(usize) -> Status<u64>) -> Status<Object> {
+    let wanted = if history.origin == Origin::Pinned { 0 } else { (size as u64).min(64 << 10) };
+    let padding = wanted.max(2 * MARGIN).max(report::settings().padding_bytes);
+    let (base, padding) = match with_room(|| allocate(size.saturating_add(padding as usize))) {
+        Err(CUresult::OUT_OF_MEMORY) => (allocate(size)?, 0),
+        padded => (padded?, padding),
+    };
+    let range = Range::new(Capability::new(base, size as u64, Permissions::ALL), padding, history);
+    table::edit().insert(&range);
+    held::count_allocation(&range);
+    Ok(Object::Range(range))
+}
+
+fn history(call: Call, origin: Origin, context: &Context) -> History {
+    History::new(origin, context.handle, Moment::now(call.name))
+}
+
+fn address(pointer: *mut c_void) -> u64 {
+    pointer as u64
+}
+
+fn device_of(pool: CUmemoryPool) -> Option<CUdevice> {
+    let is_default = |&device: &CUdevice| query!(cuDeviceGetDefaultMemPool(device)) == Ok(pool);
+    POOLS
+        .lock()
+        .entry(pool)
+        .or_insert_with(|| Pool { device: driver::devices().find(is_default), ..Pool::default() })
+        .device
+}
+
+fn pool_created(pool: CUmemoryPool, properties: &CUmemPoolProps) {
+    let CUmemPoolProps { allocType, handleTypes, location, maxSize, usage, .. } = *properties;
+    let is_ordinary = (allocType, handleTypes, location.type_, maxSize, usage)
+        == (CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEM_HANDLE_TYPE_NONE, CU_MEM_LOCATION_TYPE_DEVICE, 0, 0);
+    POOLS.lock().insert(pool, Pool { device: is_ordinary.then_some(location.id), ..Pool::default() });
+}
+
+/// Access is never withdrawn here, since the heap's other allocations on the device may need it.
+fn share_pool(pool: CUmemoryPool, peer: &CUmemAccessDesc) -> Status {
+    match device_of(pool) {
+        Some(owner)
+            if peer.flags != CU_MEM_ACCESS_FLAGS_PROT_NONE && peer.location.type_ == CU_MEM_LOCATION_TYPE_DEVICE =>
+        {
+            // The heap is opened with the first context.
+            let _ = context::current();
+            super::set_peer(owner, peer.location.id, true)
+        }
+        _ => Ok(()),
+    }
+}
+
+/// # Safety
+/// `value` is what the driver has just stored for `attribute`.
+unsafe fn correct_usage(pool: CUmemoryPool, attribute: u32, value: *mut u64) {
+    let Some(&Pool { used, most_used, .. }) = POOLS.lock().get(&pool) else { return };
+    // SAFETY: each of these attributes is 64 bits wide.
+    unsafe {
+        match attribute {
+            CU_MEMPOOL_ATTR_USED_MEM_CURRENT => *value = used,
+            CU_MEMPOOL_ATTR_USED_MEM_HIGH => *value = most_used,
+            CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT => *value = used.max(*value),
+            CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH => *value = most_used.max(*value),
+            _ => {}
+        }
+    }
+}
+
+fn reset_usage(pool: CUmemoryPool, attribute: u32) {
+    if let (CU_MEMPOOL_ATTR_USED_MEM_HIGH, Some(pool)) = (attribute, POOLS.lock().get_mut(&pool)) {
+        pool.most_used = pool.used;
+    }
+}

@@ -1,0 +1,145 @@
+//! Every object that a kernel may be given, and the calls that make, free, copy and describe them.
+//!
+//! Device allocations come from the tagged [`heap`](crate::heap). All other memory is a [`Range`] in the table. An
+//! object of either kind may hold further ranges: a pool's blocks, and the scopes that narrow them.
+
+mod allocate;
+mod copy;
+mod free;
+mod held;
+mod mapping;
+mod object;
+pub mod pool;
+mod publish;
+mod query;
+mod table;
+mod uses;
+
+use std::sync::{Arc, OnceLock};
+
+use capsan_cuda_abi::*;
+use capsan_events::{HeapFacts, TableReason};
+
+pub use self::allocate::{graph_allocation, variable};
+pub use self::copy::{Side, sides_of_copy, sides_of_fill};
+pub use self::object::{History, Moment, Object, Origin, Range, describe};
+pub use self::publish::{Lookers, Published, publish};
+pub use self::query::driver_range;
+pub use self::table::{Found, add_surroundings, find, find_allocation, kill, nest, remove_variables};
+pub use self::uses::{Evidence, UsageWords, Use, judge_overtaken, may_overtake};
+use crate::context::{self, Context};
+use crate::driver::Status;
+use crate::heap::{self, Canaries, Heap};
+use crate::hook::Hook;
+use crate::{launch, wait};
+
+/// This module's entry points.
+pub const HOOKS: &[&[Hook]] = &[allocate::HOOKS, copy::HOOKS, free::HOOKS, mapping::HOOKS, query::HOOKS];
+
+static HEAP: OnceLock<Result<Heap, TableReason>> = OnceLock::new();
+
+/// Sets up the heap, with the first context.
+pub fn open_heap(context: &Arc<Context>) {
+    HEAP.get_or_init(|| heap::open(context));
+}
+
+/// The tagged heap, unless the table stands in for it.
+#[inline]
+pub fn heap() -> Option<&'static Heap> {
+    HEAP.get()?.as_ref().ok()
+}
+
+/// Makes a call, and gives back quarantined memory for as long as the call finds too little.
+#[inline]
+pub fn with_room<T>(call: impl Fn() -> Status<T>) -> Status<T> {
+    loop {
+        match call() {
+            Err(CUresult::OUT_OF_MEMORY) if give_back() => {}
+            result => return result,
+        }
+    }
+}
+
+/// Every allocation that has not been freed, without the blocks in it.
+pub fn live() -> Vec<Object> {
+    let own = heap().into_iter().flat_map(Heap::live).map(Object::Heap);
+    own.chain(table::ranges().into_iter().map(Object::Range)).filter(Object::is_live).collect()
+}
+
+/// The base and size of each live object on a device that is not in the heap.
+pub fn foreign_device_ranges() -> Vec<(u64, u64)> {
+    let on_device = |range: &Arc<Range>| !matches!(range.history.origin, Origin::Pinned | Origin::Registered);
+    let objects = table::ranges().into_iter().filter(on_device).map(Object::Range).filter(Object::is_live);
+    objects.map(|object| (object.base(), object.size())).collect()
+}
+
+/// What the heap has cost so far, once there is one.
+pub fn facts() -> Option<HeapFacts> {
+    let mut facts = match HEAP.get()? {
+        Ok(heap) => heap::facts(heap),
+        Err(reason) => HeapFacts { table: Some(*reason), ..HeapFacts::default() },
+    };
+    held::add_facts(&mut facts);
+    Some(facts)
+}
+
+/// Lets one device reach the heap's memory on another, or stops that.
+pub fn set_peer(owner: CUdevice, peer: CUdevice, allowed: bool) -> Status {
+    let Some(heap) = heap() else { return Ok(()) };
+    heap.set_peer(owner.cast_unsigned(), peer.cast_unsigned(), allowed).map_err(heap::status)
+}
+
+/// Does what had to wait until some of a context's work had ended.
+pub fn after_wait(context: &Arc<Context>) {
+    judge_overtaken(context);
+    held::release_evicted(false);
+    check_canaries(Canaries::IfDue);
+}
+
+/// Looks for the marks that unchecked kernels leave when they overflow.
+pub fn check_canaries(which: Canaries) {
+    if let Some(heap) = heap() {
+        heap::check_canaries(heap, which, &launch::last_unchecked);
+    }
+}
+
+/// Ends the objects of a context that the driver has destroyed.
+pub fn context_ended(context: &Context) {
+    let moment = Moment::now("cuCtxDestroy");
+    held::context_ended(context);
+    publish::context_ended(context);
+    mapping::context_ended(context);
+    for object in live().into_iter().filter(|object| object.history().ends_with(context.handle)) {
+        table::kill(&object, moment);
+        match (&object, heap()) {
+            (Object::Heap(allocation), Some(heap)) => heap.retire(allocation, None),
+            (Object::Range(range), _) => table::edit().remove(range),
+            (Object::Heap(_), None) => {}
+        }
+    }
+}
+
+/// Waits for every context whose kernels can reach an object.
+fn wait_for_users(object: &Object) -> Status {
+    users(object).iter().try_for_each(wait::for_context)
+}
+
+fn users(object: &Object) -> Vec<Arc<Context>> {
+    let history = object.history();
+    let mut contexts = context::all();
+    if contexts.len() > 1
+        && let (Origin::Plain, Some(owner)) = (history.origin, context::known(history.context))
+    {
+        let peers = owner.peers.lock();
+        contexts.retain(|context| context.handle == owner.handle || peers.contains(&context.handle));
+    }
+    contexts
+}
+
+#[cold]
+fn give_back() -> bool {
+    let device = query!(cuCtxGetDevice()).ok();
+    let wanted = |other: &CUdevice| device.is_none_or(|device| device == *other);
+    let trim = |heap: &Heap| crate::driver::devices().filter(wanted).any(|device| heap.trim(device.cast_unsigned()));
+    held::release_all() || heap().is_some_and(trim)
+}
