@@ -1,0 +1,54 @@
+"""Python programs: findings point at Python lines, and frameworks need no settings."""
+
+import json
+import sys
+
+import pytest
+from support import TESTS, line_of
+
+FOLDER = TESTS / "python"
+DRIVER_HELPERS = {"PYTHONPATH": str(TESTS / "launches")}
+
+
+def mentions(run, source, marker):
+    return f"{source.name}:{line_of(source, marker)}" in run.stderr
+
+
+@pytest.mark.parametrize("kernel", ["twice", "row_sums"])
+def test_triton_compiled_ahead_of_time(capsan, tmp_path, kernel):
+    pytest.importorskip("triton")
+    source = FOLDER / "triton_ahead_of_time.py"
+    # The user's wish for no line information gives way.
+    env = {**DRIVER_HELPERS, "TRITON_CACHE_DIR": str(tmp_path), "TRITON_DISABLE_LINE_INFO": "1"}
+    capsan.run(sys.executable, source, kernel, "ok", env=env).assert_clean()
+    run = capsan.run(sys.executable, source, kernel, "bug", env=env)
+    run.assert_found("out-of-bounds", source, f"<- {kernel}")
+    assert mentions(run, source, "<- launch") and mentions(run, source, "<- main"), run
+
+
+def test_python_stacks(capsan):
+    source = FOLDER / "stacks.py"
+    run = capsan.run(sys.executable, source, env=DRIVER_HELPERS)
+    run.assert_found("out-of-bounds")
+    assert all(mentions(run, source, f"<- {marker}") for marker in ("allocated", "filled", "caller")), run
+    assert "größe" in run.stderr, run
+
+
+def test_the_programs_own_settings_survive(capsan, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("mine = True\n")
+    script = "import os, sys, sitecustomize; print(sitecustomize.mine, sys.path[1], os.environ['XLA_FLAGS'])"
+    run = capsan.run(sys.executable, "-c", script, env={"PYTHONPATH": str(tmp_path), "XLA_FLAGS": "--theirs"})
+    assert run.stdout.split() == ["True", str(tmp_path), "--xla_gpu_generate_line_info=true", "--theirs"], run
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["eager", "default", "reduce-overhead"])
+def test_training_gives_no_finding(capsan, mode):
+    pytest.importorskip("torch")
+    command = [sys.executable, FOLDER / "train_gpt2.py", mode]
+    native = json.loads(capsan.native(*command, timeout=200).stdout)
+    run = capsan.run(*command, options=["--allow-unchecked"], timeout=200)
+    assert run.status == 0 and not run.findings, run
+    checked = json.loads(run.stdout)
+    assert checked["loss"] == pytest.approx(native["loss"], rel=0.02)
+    print(f"a checked step takes {checked['step_seconds'] / native['step_seconds']:.3f} times a native one")
