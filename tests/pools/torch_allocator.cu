@@ -9,6 +9,11 @@
 
 namespace allocator = c10::cuda::CUDACachingAllocator;
 
+// The rest of PyTorch calls this as it is loaded.
+namespace c10::cuda::_internal {
+void setHasPrimaryContext(bool (*)(DeviceIndex));
+}
+
 // What the hook takes for granted, beyond the names that it looks up.
 static_assert(sizeof(c10::DataPtr) == 32 && sizeof(c10::Device) == 2 && sizeof(c10::cuda::CUDAStream) == 16);
 static_assert(std::is_trivially_copyable_v<c10::Device> && std::is_trivially_copyable_v<c10::cuda::CUDAStream>);
@@ -88,6 +93,7 @@ SCENARIO(memory_comes_back) {
 
 int main(int argc, char** argv) {
     bug = argc > 2 && std::strcmp(argv[2], "bug") == 0;
+    c10::cuda::_internal::setHasPrimaryContext([](c10::DeviceIndex) { return true; });
     allocator::init(c10::cuda::device_count());
     run_scenario(argc, argv);
     OK(cudaDeviceSynchronize());

@@ -45,7 +45,9 @@ def launch(kernel, blocks, *arguments):
     major, minor = (create("cuDeviceGetAttribute", attribute, 0).value for attribute in (75, 76))
     target = GPUTarget("cuda", 10 * major + minor, 32)
     compiled = triton.compile(ASTSource(kernel, signature, {"BLOCK": 256}), target=target)
-    function = create("cuModuleGetFunction", create("cuModuleLoadData", compiled.asm["cubin"]), kernel.__name__.encode())
+    function = create(
+        "cuModuleGetFunction", create("cuModuleLoadData", compiled.asm["cubin"]), kernel.__name__.encode()
+    )
     threads, shared = 32 * compiled.metadata.num_warps, compiled.metadata.shared
     call("cuFuncSetAttribute", function, MAX_DYNAMIC_SHARED_SIZE_BYTES, shared)
     # Triton appends two pointers to scratch memory, which these kernels do not use.

@@ -53,7 +53,8 @@ macro_rules! exports {
         exports!(@one $cuda, $needs, $name, false, $arguments, $body);
         $(exports!(@one $cuda, $needs, $per_thread, true, $arguments, $body);)?
     };
-    (@one $cuda:ident, $needs:ident, $name:ident, $per_thread:literal, ($($argument:ident: $type:ty),*), $body:expr) => {
+    (@one $cuda:ident, $needs:ident, $name:ident, $per_thread:literal, ($($argument:ident: $type:ty),*),
+        $body:expr) => {
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name($($argument: $type),*) -> CUresult {
             #[allow(unused_variables)]

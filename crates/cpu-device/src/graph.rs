@@ -242,7 +242,10 @@ impl State {
         let mut operations = Vec::new();
         entry.plan.flatten(&mut operations);
         let frees_first = entry.flags & u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH) != 0;
-        let still_live = |operation: &Operation| matches!(operation, Operation::Allocate(memory) if self.graph_memory.contains_key(&memory.listing.start));
+        let still_live = |operation: &Operation| match operation {
+            Operation::Allocate(memory) => self.graph_memory.contains_key(&memory.listing.start),
+            _ => false,
+        };
         valid(frees_first || !operations.iter().any(still_live))?;
         self.push(stream, entry.last_launch.iter().cloned().collect(), Work::Nothing)?;
         for operation in operations {

@@ -43,9 +43,9 @@ impl Work {
         let outcome = match self {
             Self::Nothing | Self::Hold(_) => Ok(()),
             Self::Release(memory) => {
- drop(memory.take());
- Ok(())
- }
+                drop(memory.take());
+                Ok(())
+            }
             Self::Stamp(time, interprocess) => {
                 time.get_or_init(Instant::now);
                 if let Some((record, counters)) = interprocess {

@@ -16,9 +16,7 @@ LEAST_CHARGE = 64 << 10
 
 
 def hook_cupy_compiler(compiler: Any) -> None:
-    compile_with_cache = getattr(compiler, "_compile_with_cache_cuda", None)
-    if compile_with_cache is None:
-        return
+    compile_with_cache = compiler._compile_with_cache_cuda
 
     @functools.wraps(compile_with_cache)
     def with_lines(source: str, options: tuple[str, ...], *rest: Any, **named: Any) -> Any:
@@ -43,9 +41,7 @@ def hook_numba(dispatcher: Any) -> None:
 
 def hook_cupy_pool(cuda: Any) -> None:
     """Replace the pool's class before CuPy makes its default pool."""
-    request = getattr(ctypes.PyDLL(None), "capsan_request", None)
-    if request is None:
-        return
+    request = ctypes.PyDLL(None).capsan_request
     request.argtypes = [ctypes.c_uint32, ctypes.c_uint64, ctypes.c_uint64, ctypes.c_uint64]
     request.restype = ctypes.c_uint64
 

@@ -29,7 +29,10 @@ def run_hook(module: ModuleType, name: str) -> None:
     if spec is not None and spec.loader is not None:
         frameworks = module_from_spec(spec)
         spec.loader.exec_module(frameworks)
-        getattr(frameworks, HOOKS[name])(module)
+        try:
+            getattr(frameworks, HOOKS[name])(module)
+        except AttributeError as error:
+            print(f"capsan: warning: the hook for {name} does not fit this version: {error}", file=sys.stderr)
 
 
 class Watcher:

@@ -8,22 +8,32 @@ use std::{fs, io};
 /// Writes what Python should run at start-up into `folder`, and returns the variables to set.
 ///
 /// `runtime` is the path of the preloaded library. What the user has set is kept.
-pub fn prepare(folder: &Path, runtime: &Path) -> io::Result<Vec<(&'static str, OsString)>> {
-    let python = folder.join("python");
-    fs::create_dir(&python)?;
-    fs::write(python.join("sitecustomize.py"), include_str!("../python/sitecustomize.py"))?;
-    fs::write(python.join("capsan_frameworks.py"), include_str!("../python/capsan_frameworks.py"))?;
-    Ok(vec![
-        ("NVTX_INJECTION64_PATH", var_os("NVTX_INJECTION64_PATH").unwrap_or_else(|| runtime.into())),
-        before("PYTHONPATH", python.as_os_str(), ":"),
+pub fn prepare(folder: &Path, runtime: &Path) -> Vec<(&'static str, OsString)> {
+    let mut variables = vec![
+        ("NVTX_INJECTION64_PATH", theirs("NVTX_INJECTION64_PATH").unwrap_or_else(|| runtime.into())),
         // With line information the compilers put the PTX inside each cubin.
         before("NVCC_APPEND_FLAGS", "-lineinfo".as_ref(), " "),
         before("XLA_FLAGS", "--xla_gpu_generate_line_info=true".as_ref(), " "),
         ("TRITON_DISABLE_LINE_INFO", "0".into()),
-    ])
+    ];
+    // A full disk should not stop a run. Kernels that then have no PTX are reported as unchecked.
+    let python = folder.join("python");
+    if write_hooks(&python).is_ok() {
+        variables.push(before("PYTHONPATH", python.as_os_str(), ":"));
+    }
+    variables
+}
+
+fn write_hooks(folder: &Path) -> io::Result<()> {
+    fs::create_dir(folder)?;
+    fs::write(folder.join("sitecustomize.py"), include_str!("../python/sitecustomize.py"))?;
+    fs::write(folder.join("capsan_frameworks.py"), include_str!("../python/capsan_frameworks.py"))
 }
 
 fn before(name: &'static str, ours: &OsStr, separator: &str) -> (&'static str, OsString) {
-    let theirs = var_os(name).filter(|theirs| !theirs.is_empty());
-    (name, [Some(ours), theirs.as_deref()].into_iter().flatten().collect::<Vec<_>>().join(separator.as_ref()))
+    (name, [Some(ours), theirs(name).as_deref()].into_iter().flatten().collect::<Vec<_>>().join(separator.as_ref()))
+}
+
+fn theirs(name: &str) -> Option<OsString> {
+    var_os(name).filter(|value| !value.is_empty())
 }

@@ -81,6 +81,9 @@ static LEDGER: OnceLock<&'static dyn Ledger> = OnceLock::new();
 pub fn start(ledger: &'static dyn Ledger) {
     LEDGER.get_or_init(|| ledger);
     torch::attach(ledger);
+    if std::fs::read_to_string("/proc/self/maps").is_ok_and(|maps| maps.contains("xla_cuda_plugin")) {
+        ledger.not_hooked("JAX", "its allocator does not say where its buffers are");
+    }
 }
 
 /// Runs the body of an entry point, if anything is listening. No panic gets past this point.

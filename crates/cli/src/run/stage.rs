@@ -30,6 +30,8 @@ pub struct Stage {
     /// NVIDIA's driver or the CPU device.
     pub driver: PathBuf,
     preload: Vec<PathBuf>,
+    /// What frameworks and pools need in order to be checked.
+    variables: Vec<(&'static str, OsString)>,
     _libraries: Libraries,
     folder: TempDir,
 }
@@ -55,7 +57,9 @@ impl Stage {
         let preloaded = ["libcuda.so.1", "libcudart.so.13"].into_iter().filter(is_linked);
         let preload = preloaded.map(|name| folder.path().join(name)).collect();
         let driver = folder.path().join("libcapsan-driver.so");
-        Ok(Self { cache, cache_trouble, driver, preload, _libraries: libraries, folder })
+        let prepare = || capsan_pools::environment::prepare(folder.path(), &folder.path().join("libcuda.so.1"));
+        let variables = checked.then(prepare).unwrap_or_default();
+        Ok(Self { cache, cache_trouble, driver, preload, variables, _libraries: libraries, folder })
     }
 
     pub fn folder(&self) -> &Path {
@@ -70,7 +74,7 @@ impl Stage {
         command.env("LD_PRELOAD", join(theirs.as_deref().into_iter().chain(ours)));
         let theirs = env::var_os("LD_LIBRARY_PATH");
         command.env("LD_LIBRARY_PATH", join([self.folder().as_os_str()].into_iter().chain(theirs.as_deref())));
-        command.env(RUN_VARIABLE, self.folder());
+        command.env(RUN_VARIABLE, self.folder()).envs(self.variables.iter().cloned());
         // A program built with AddressSanitizer refuses to start behind a preload, although ours replaces no allocator.
         let theirs = env::var_os("ASAN_OPTIONS");
         command.env("ASAN_OPTIONS", join(["verify_asan_link_order=0".as_ref()].into_iter().chain(theirs.as_deref())));
@@ -83,7 +87,7 @@ pub fn leave_outer_run() -> Option<Command> {
     let outer = env::var_os(RUN_VARIABLE)?;
     let mut command = Command::new(env::current_exe().ok()?);
     command.args(env::args_os().skip(1)).env_remove(RUN_VARIABLE);
-    for name in ["LD_PRELOAD", "LD_LIBRARY_PATH"] {
+    for name in ["LD_PRELOAD", "LD_LIBRARY_PATH", "PYTHONPATH", "NVTX_INJECTION64_PATH"] {
         let list = env::var_os(name).unwrap_or_default();
         let kept: Vec<_> = env::split_paths(&list).filter(|path| !path.starts_with(&outer)).collect();
         command.env(name, join(kept.iter().map(|path| path.as_os_str())));

@@ -90,11 +90,14 @@ both_forms! {
     cuMemcpyDtoD_v2, cuMemcpyDtoDAsync_v2 (to: u64, from: u64, len: usize)
         |stream| linear((DEVICE, to), (DEVICE, from), len, stream);
     cuMemcpyPeer, cuMemcpyPeerAsync (to: u64, to_context: CUcontext, from: u64, from_context: CUcontext, len: usize)
-        |stream| peer_copy(CUDA_MEMCPY3D::linear((DEVICE, to), (DEVICE, from), len), [to_context, from_context], stream);
+        |stream| {
+            let description = CUDA_MEMCPY3D::linear((DEVICE, to), (DEVICE, from), len);
+            peer_copy(description, [to_context, from_context], stream)
+        };
     cuMemcpy2D_v2, cuMemcpy2DAsync_v2 (plane: Ptr<CUDA_MEMCPY2D>) |stream| copy(plane.read()?.into(), stream);
     cuMemcpy3D_v2, cuMemcpy3DAsync_v2 (volume: Ptr<CUDA_MEMCPY3D>) |stream| copy(volume.read()?, stream);
     cuMemcpy3DPeer, cuMemcpy3DPeerAsync (volume: Ptr<CUDA_MEMCPY3D_PEER>)
-        |stream| volume.read().and_then(|volume| peer_copy(volume.into(), [volume.dstContext, volume.srcContext], stream));
+        |stream| volume.read().and_then(|peer| peer_copy(peer.into(), [peer.dstContext, peer.srcContext], stream));
 
     cuMemsetD8_v2, cuMemsetD8Async (start: u64, value: u8, count: usize)
         |stream| fill(rows(start, 0, value.into(), 1, count, 1), stream);

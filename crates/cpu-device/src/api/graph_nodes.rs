@@ -33,8 +33,13 @@ fn set(node: CUgraphNode, operation: Operation) -> Result {
 
 /// Declares the three calls that take one kind of node's parameters. `$operation` is what they describe.
 macro_rules! node_calls {
-    ($($add:ident, $set:ident, $set_executable:ident ($parameters:ident: $type:ty) $(+ $context:ident)? => $operation:expr;)*) => {$(
-        pub fn $add(node: Nodes, graph: CUgraph, dependencies: Nodes, count: usize, $parameters: $type $(, $context: CUcontext)?) -> Result {
+    ($(
+        $add:ident, $set:ident, $set_executable:ident
+        ($parameters:ident: $type:ty) $(+ $context:ident)? => $operation:expr;
+    )*) => {$(
+        pub fn $add(
+            node: Nodes, graph: CUgraph, dependencies: Nodes, count: usize, $parameters: $type $(, $context: CUcontext)?
+        ) -> Result {
             add(node, graph, dependencies, count, $operation?)
         }
 
@@ -42,7 +47,9 @@ macro_rules! node_calls {
             set(node, $operation?)
         }
 
-        pub fn $set_executable(executable: CUgraphExec, node: CUgraphNode, $parameters: $type $(, $context: CUcontext)?) -> Result {
+        pub fn $set_executable(
+            executable: CUgraphExec, node: CUgraphNode, $parameters: $type $(, $context: CUcontext)?
+        ) -> Result {
             set_step(executable, node, $operation?)
         }
     )*};
@@ -323,14 +330,15 @@ getters! {
             paramArray: all.as_ptr().cast_mut().cast(),
             flags: 0,
         };
-    cuGraphMemAllocNodeGetParams: Operation::Allocate(memory) => CUDA_MEM_ALLOC_NODE_PARAMS = CUDA_MEM_ALLOC_NODE_PARAMS {
-        poolProps: CUmemPoolProps {
-            allocType: CU_MEM_ALLOCATION_TYPE_PINNED,
-            location: CUmemLocation::device(memory.device as CUdevice),
+    cuGraphMemAllocNodeGetParams: Operation::Allocate(memory) => CUDA_MEM_ALLOC_NODE_PARAMS =
+        CUDA_MEM_ALLOC_NODE_PARAMS {
+            poolProps: CUmemPoolProps {
+                allocType: CU_MEM_ALLOCATION_TYPE_PINNED,
+                location: CUmemLocation::device(memory.device as CUdevice),
+                ..Default::default()
+            },
+            bytesize: memory.size,
+            dptr: memory.listing.start,
             ..Default::default()
-        },
-        bytesize: memory.size,
-        dptr: memory.listing.start,
-        ..Default::default()
-    };
+        };
 }

@@ -22,10 +22,6 @@ refuse! {
     cuMemPoolImportPointer(Ptr<u64>, CUmemoryPool, Ptr<CUmemPoolPtrExportData>);
     cuMemRangeGetAttribute(Ptr<c_void>, usize, u32, u64, usize);
     cuMemRangeGetAttributes(Ptr<*mut c_void>, Ptr<usize>, Ptr<u32>, usize, u64, usize);
-    cuTensorMapEncodeTiled(
-        Ptr<CUtensorMap>, u32, u32, Ptr<c_void>, Ptr<u64>, Ptr<u64>, Ptr<u32>, Ptr<u32>, u32, u32, u32, u32
-    );
-    cuTensorMapReplaceAddress(Ptr<CUtensorMap>, Ptr<c_void>);
     cuTensorMapEncodeIm2col(
         Ptr<CUtensorMap>, u32, u32, Ptr<c_void>, Ptr<u64>, Ptr<u64>, Ptr<i32>, Ptr<i32>, u32, u32, Ptr<u32>, u32, u32,
         u32, u32

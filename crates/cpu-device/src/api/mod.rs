@@ -22,8 +22,9 @@ mod module;
 mod pointer;
 mod pool;
 mod stream;
+mod tensor_map;
 mod virtual_memory;
 
 pub use self::{capture::*, context::*, copy::*, device::*, event::*, function::*, graph::*, graph_launch::*};
 pub use self::{graph_nodes::*, ipc::*, lacking::*, launch::*, link::*, memory::*, module::*, pointer::*, pool::*};
-pub use self::{stream::*, virtual_memory::*};
+pub use self::{stream::*, tensor_map::*, virtual_memory::*};
