@@ -249,6 +249,11 @@ fn report_record(context: &Context, record: &FaultRecord, reader: &mut Reader) {
     let Some((kernel, mut finding)) = explained else {
         return report::send(Event::InternalError(format!("a fault record is damaged: {record:?}")));
     };
+    let fault = kernel.tables.and_then(|(twin, _)| twin.explain(record));
+    if launch::is_audited(token) || fault.is_some_and(|fault| fault.refutes_proof) {
+        let place = finding.device_frames.first().map_or(0, |frame| frame.ptx_line);
+        report::send(Event::InternalError(format!("a proof was wrong: {} faulted at PTX line {place}", kernel.name)));
+    }
     // A node has one token for all its replays, and the device folds their faults together.
     kernel.last_fault.fetch_max(if token.in_graph() { u64::MAX } else { token.number() }, Ordering::SeqCst);
     let (entry, node) =

@@ -25,7 +25,7 @@ pub struct Launch<'a> {
 }
 
 /// The launches of one kernel that need no check, and may run as its original machine code.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct RangeProof {
     block: [u32; 3],
     dynamic_shared: Interval,

@@ -18,14 +18,14 @@ const MOST_BLOCKS: [i128; 3] = [(1 << 31) - 1, 65535, 65535];
 const SHARED_BYTES: i128 = 1 << 18;
 
 /// Some bytes of a kernel's arguments.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Slot {
     pub offset: u32,
     pub bytes: u32,
 }
 
 /// An argument that points into a live object.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Pointer {
     /// Where it is in the arguments.
     pub offset: u32,

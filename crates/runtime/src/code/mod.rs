@@ -3,18 +3,21 @@
 //! The program keeps its own modules and handles. A [`Function`] is one of its kernels, an [`Instance`] is that kernel
 //! in one context, and [`Twins`] are the checked copies that may run in its place.
 
+mod better;
 mod cache;
 mod compile;
 mod function;
 mod link;
 mod module;
 mod program;
+mod ranges;
 mod twins;
 
+pub use self::better::{Slot, Wanted, improvements, load_compiled};
 pub use self::function::{Instance, Plan, Unchecked, instance, is_replaced, owner, unchecked};
 pub use self::module::context_ended;
 pub use self::program::Identity;
-pub use self::twins::{Loaded, Twins, Wanted, load_compiled, twins_loaded};
+pub use self::twins::{Loaded, Twins};
 use crate::hook::Hook;
 
 /// This module's entry points.

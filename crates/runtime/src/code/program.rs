@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use capsan_events::{Event, Gap};
 use capsan_image::{Arch, Code, Image, Missing};
-use capsan_instrument::{Error, Kernel, Options, Source, Twin};
+use capsan_instrument::{Error, Kernel, Launch, Options, RangeProof, Source, Twin};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -112,7 +112,7 @@ impl Program {
 
     /// The twin of one kernel, or of the whole module.
     pub fn build(&self, kernel: Option<&str>, options: &Options) -> Result<Built, Gap> {
-        let key = cache::key(&("twin", self.key, kernel, options), []);
+        let key = self.key_of(&("twin", kernel, options));
         let (ptx, tables): (String, Vec<u8>) = cache::get_or_make(&key, || {
             let mut twin = self.rewrite(|source| match kernel {
                 Some(kernel) => source.twin(kernel, options),
@@ -132,6 +132,21 @@ impl Program {
         let kernels =
             identities.add(key, twin.kernels.iter().map(|kernel| (kernel.name.clone(), Some((twin, kernel)))));
         Ok(Built { ptx, kernels })
+    }
+
+    /// The key of something that depends on this PTX and on `what`.
+    pub fn key_of(&self, what: &impl Serialize) -> Key {
+        cache::key(&(self.key, what), [])
+    }
+
+    /// Whether this process has had to unpack the PTX.
+    pub fn is_parsed(&self) -> bool {
+        self.source.get().is_some()
+    }
+
+    /// Proves a launch safe by the ranges of its arguments.
+    pub fn prove(&self, kernel: &Kernel, launch: &Launch, earlier: Option<&Launch>) -> Option<RangeProof> {
+        self.rewrite(|source| Ok(source.prove(kernel, launch, earlier))).ok()?
     }
 
     fn summarise(&self) -> Result<Summary, Gap> {

@@ -1,31 +1,26 @@
 //! The twins of one kernel in one context.
 //!
-//! The general twin suits any launch whose arguments resolve. Better ones assume a block size or a proof. They are
-//! compiled in the background once the kernel has done enough work to pay for that, and loaded only when the device
-//! is idle, since loading waits for every running kernel.
+//! The general twin suits any launch whose arguments resolve. The others here are loaded when a launch cannot do
+//! without them. Those that only save time are in [`better`](super::better).
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock, OnceLock, mpsc};
+use std::sync::{Arc, OnceLock};
 
 use capsan_cuda_abi::*;
 use capsan_events::{Gap, Mode};
-use capsan_instrument::{Kernel, ObjectKind, Options, Twin};
+use capsan_instrument::{Kernel, Options, Twin};
 use parking_lot::Mutex;
 
+use super::better::Better;
 use super::compile;
 use super::function::{CACHE_CONFIG, Function, Unchecked};
 use super::module::Module;
 use super::program::{self, Built, Identity, Program};
+use super::ranges::Ranges;
 use crate::context::Context;
-use crate::launch::{Proofs, Removal, removal};
-use crate::{hook, limits, memory, process, report};
+use crate::launch::{self, Proofs, Removal, removal};
+use crate::{limits, memory, report};
 
-/// The checks that a kernel must have run, counting each once for each thread, before a better twin is compiled.
-const WORK_THAT_PAYS: u64 = 1 << 24;
-/// The same for a first launch that uses shared memory, whose checks cost the most.
-const FIRST_WORK_THAT_PAYS: u64 = 1 << 20;
-/// How many better twins are tried for one kernel.
-const MOST_BETTER: usize = 8;
 /// The attributes that a program can set.
 const SETTABLE: [u32; 7] = [
     CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
@@ -50,17 +45,18 @@ pub struct Twins {
     /// Whether the kernel has been launched.
     pub has_run: AtomicBool,
     module: Arc<Module>,
-    program: Arc<Program>,
-    original: CUfunction,
+    pub(super) program: Arc<Program>,
+    pub(super) original: CUfunction,
     /// Those of the general twin.
-    options: Options,
+    pub(super) options: Options,
     /// A twin with no more registers than the original, for a kernel whose blocks must all be resident.
     tight: OnceLock<Option<Loaded>>,
-    /// Whether the program has asked how many blocks can be.
-    minds_occupancy: AtomicBool,
     /// Twins that look up some of their roots.
     open: Mutex<Vec<(Vec<u32>, Loaded)>>,
-    better: Mutex<Vec<(Wanted, Slot)>>,
+    pub(super) better: Better,
+    pub(super) ranges: Ranges,
+    /// How many launches the process had made when the general twin was loaded.
+    pub(super) launches_before: u64,
     is_retired: AtomicBool,
     proved_counter: OnceLock<&'static AtomicU64>,
 }
@@ -86,74 +82,9 @@ struct LoadedState {
     counters: [OnceLock<&'static AtomicU64>; 2],
 }
 
-/// What a better twin may assume.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Wanted {
-    /// The block size.
-    pub block: [u32; 3],
-    /// That an earlier launch has proved its repeatable accesses.
-    pub repeat: bool,
-}
-
-enum Slot {
-    /// The work that it would have saved so far.
-    Counting(u64),
-    Compiling,
-    Loaded(Loaded),
-    /// It removes nothing, or cannot be loaded.
-    Useless,
-}
-
-/// A better twin that waits for the device to be idle.
-struct Compiled {
-    twins: Arc<Twins>,
-    wanted: Wanted,
-    built: Built,
-    image: Option<Vec<u8>>,
-}
-
-static COMPILED: Mutex<Vec<Compiled>> = Mutex::new(Vec::new());
-static ANY_COMPILED: AtomicBool = AtomicBool::new(false);
-static LOADED: AtomicU64 = AtomicU64::new(0);
-
-static BACKGROUND: LazyLock<mpsc::Sender<(Arc<Twins>, Wanted)>> = LazyLock::new(|| {
-    let (sender, jobs) = mpsc::channel::<(Arc<Twins>, Wanted)>();
-    process::spawn("capsan-compile", move || {
-        for (twins, wanted) in jobs {
-            let _ = hook::barrier(|| {
-                twins.compile_in_background(wanted);
-                Ok(())
-            });
-        }
-    });
-    sender
-});
-
 /// The options that every twin has.
 pub fn base_options() -> Options {
-    Options { every_check: removal() == Removal::None, ..Options::default() }
-}
-
-/// Rises whenever a better twin becomes available.
-pub fn twins_loaded() -> u64 {
-    LOADED.load(Ordering::Acquire)
-}
-
-/// Loads the better twins that are ready, if nothing is running in their context.
-pub fn load_compiled(context: &Context) {
-    if !ANY_COMPILED.load(Ordering::Acquire) || !context.is_idle() {
-        return;
-    }
-    let ready: Vec<_> = {
-        let mut compiled = COMPILED.lock();
-        compiled.retain(|it| !it.twins.is_retired.load(Ordering::Acquire));
-        let ready = compiled.extract_if(.., |it| it.twins.context.handle == context.handle).collect();
-        ANY_COMPILED.store(!compiled.is_empty(), Ordering::Release);
-        ready
-    };
-    for Compiled { twins, wanted, built, image } in ready {
-        twins.settle(wanted, twins.load_built(&built, image.as_deref()).ok());
-    }
+    Options { every_check: removal() == Removal::None, audit: removal() == Removal::Audit, ..Options::default() }
 }
 
 impl Twins {
@@ -184,13 +115,14 @@ impl Twins {
             proofs: Proofs::default(),
             has_run: false.into(),
             module: Arc::clone(module),
+            ranges: Ranges::load(program.key_of(&("ranges", &name, removal() as u8))),
             program,
             original,
             options,
             tight: OnceLock::new(),
-            minds_occupancy: false.into(),
+            launches_before: launch::count(),
             open: Mutex::default(),
-            better: Mutex::default(),
+            better: Better::default(),
             is_retired: false.into(),
             proved_counter: OnceLock::new(),
         }))
@@ -228,47 +160,9 @@ impl Twins {
         Ok(loaded)
     }
 
-    /// The better twin, if it is there. If it is not, `threads` count towards making it.
-    pub fn better(self: &Arc<Self>, wanted: Wanted, threads: u64) -> Option<Loaded> {
-        let work = threads.saturating_mul(self.general.checks());
-        let mut better = self.better.lock();
-        let index = match better.iter().position(|(other, _)| *other == wanted) {
-            Some(index) => index,
-            None if better.len() < MOST_BETTER && work > 0 && self.tight.get().is_none() => {
-                better.push((wanted, Slot::Counting(0)));
-                better.len() - 1
-            }
-            None => return None,
-        };
-        let so_far = match &mut better[index].1 {
-            Slot::Loaded(loaded) => return Some(*loaded),
-            Slot::Compiling | Slot::Useless => return None,
-            Slot::Counting(so_far) => std::mem::replace(so_far, so_far.saturating_add(work)),
-        };
-        let is_shared = |kind| matches!(kind, ObjectKind::Shared | ObjectKind::DynamicShared | ObjectKind::AllShared);
-        let pays_at_once = || {
-            !self.has_run.load(Ordering::Relaxed)
-                && work >= FIRST_WORK_THAT_PAYS
-                && self.general.twin.objects.iter().any(|object| is_shared(object.kind))
-                && self.context.is_idle()
-        };
-        let is_urgent = removal() == Removal::Eager || pays_at_once();
-        if !is_urgent && so_far < WORK_THAT_PAYS {
-            return None;
-        }
-        better[index].1 = Slot::Compiling;
-        drop(better);
-        if !is_urgent {
-            let _ = BACKGROUND.send((Arc::clone(self), wanted));
-            return None;
-        }
-        let load = || self.load_built(&self.build_better(wanted)?, None).ok();
-        self.settle(wanted, program::announced(&self.general.identity.name, load))
-    }
-
-    /// Whether a better twin has been tried, and was no better.
-    pub fn is_useless(&self, wanted: Wanted) -> bool {
-        self.better.lock().iter().any(|(other, slot)| *other == wanted && matches!(slot, Slot::Useless))
+    /// Whether the twins have been held to the original's registers.
+    pub(super) fn is_tight(&self) -> bool {
+        self.tight.get().is_some()
     }
 
     /// Switches to twins with no more registers than the original. Returns whether that is a change.
@@ -280,7 +174,7 @@ impl Twins {
         });
         if is_new {
             self.open.lock().clear();
-            self.better.lock().clear();
+            self.forget_better();
         }
         is_new && tight.is_some()
     }
@@ -290,9 +184,7 @@ impl Twins {
         if self.is_whole() || self.tight.get().is_some() {
             return;
         }
-        if !self.minds_occupancy.swap(true, Ordering::Relaxed) {
-            self.better.lock().retain(|(_, slot)| !matches!(slot, Slot::Loaded(loaded) if self.is_hungrier(loaded)));
-        }
+        self.mind_occupancy();
         self.copy_attributes(&self.general);
         let blocks =
             |function| query!(cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared)).unwrap_or(0);
@@ -347,6 +239,10 @@ impl Twins {
         self.is_retired.store(true, Ordering::Release);
     }
 
+    pub(super) fn is_retired(&self) -> bool {
+        self.is_retired.load(Ordering::Acquire)
+    }
+
     fn count_as(&self, mode: Mode) -> &'static AtomicU64 {
         report::counter(&self.general.identity.name, self.module.origin.as_deref(), mode)
     }
@@ -359,48 +255,9 @@ impl Twins {
         program::announced(name, || self.load_built(&self.program.build(Some(name), &options)?, None))
     }
 
-    fn load_built(&self, built: &Built, image: Option<&[u8]>) -> Result<Loaded, Gap> {
+    pub(super) fn load_built(&self, built: &Built, image: Option<&[u8]>) -> Result<Loaded, Gap> {
         let _entered = self.context.enter();
         load_built(built, image, &self.function, &self.module, &self.context)
-    }
-
-    /// The twin for `wanted`, if it has fewer checks than those that would run without it.
-    fn build_better(&self, wanted: Wanted) -> Option<Built> {
-        let name = &self.general.identity.name;
-        let max_threads = Some(wanted.block.iter().product());
-        let options = Options { max_threads, block: Some(wanted.block), repeat: wanted.repeat, ..self.options.clone() };
-        let built = self.program.build(Some(name), &options).ok()?;
-        let (_, kernel) = built.kernels.first()?.tables?;
-        (checks(kernel) < self.general.checks()).then_some(built)
-    }
-
-    fn compile_in_background(self: &Arc<Self>, wanted: Wanted) {
-        let Some(built) = self.build_better(wanted) else {
-            self.settle(wanted, None);
-            return;
-        };
-        let image = process::while_driver_is_up(|| {
-            let _entered = (!self.is_retired.load(Ordering::Acquire)).then(|| self.context.enter())?;
-            compile::without_loading(&built.ptx, self.context.arch)
-        });
-        let mut compiled = COMPILED.lock();
-        compiled.push(Compiled { twins: Arc::clone(self), wanted, built, image: image.flatten() });
-        ANY_COMPILED.store(true, Ordering::Release);
-    }
-
-    fn settle(&self, wanted: Wanted, loaded: Option<Loaded>) -> Option<Loaded> {
-        let loaded =
-            loaded.filter(|loaded| !(self.minds_occupancy.load(Ordering::Relaxed) && self.is_hungrier(loaded)));
-        let mut better = self.better.lock();
-        let (_, slot) = better.iter_mut().find(|(other, _)| *other == wanted)?;
-        *slot = loaded.map_or(Slot::Useless, Slot::Loaded);
-        LOADED.fetch_add(1, Ordering::AcqRel);
-        loaded
-    }
-
-    fn is_hungrier(&self, loaded: &Loaded) -> bool {
-        let registers = |function| attribute(function, CU_FUNC_ATTRIBUTE_NUM_REGS);
-        registers(loaded.function) > registers(self.general.function).max(registers(self.original))
     }
 }
 
@@ -414,10 +271,6 @@ impl Loaded {
             limits::raise(context, CU_LIMIT_MALLOC_HEAP_SIZE);
         }
         Ok(Self { function, identity, twin, kernel, state: Box::leak(Box::default()) })
-    }
-
-    fn checks(&self) -> u64 {
-        checks(self.kernel)
     }
 }
 
@@ -437,11 +290,13 @@ fn load_built(
     Ok(Loaded { function: query!(cuModuleGetFunction(twin, function.name.as_ptr())).map_err(refused)?, ..loaded })
 }
 
-fn attribute(function: CUfunction, name: u32) -> Option<i32> {
+/// An attribute of a function.
+pub fn attribute(function: CUfunction, name: u32) -> Option<i32> {
     query!(cuFuncGetAttribute(name, function)).ok()
 }
 
-fn checks(kernel: &Kernel) -> u64 {
+/// How many checks a twin makes.
+pub fn checks(kernel: &Kernel) -> u64 {
     let accesses = kernel.accesses;
     u64::from(accesses.sub_object + accesses.object + accesses.address)
 }

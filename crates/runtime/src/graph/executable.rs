@@ -34,7 +34,7 @@ struct Executable {
 #[derive(Default)]
 struct Summary {
     watched: Vec<Watched>,
-    twins_loaded: u64,
+    improvements: u64,
     /// When this is reached, the last replay may have proved something.
     proving: Option<Mark>,
     counters: Vec<(&'static AtomicU64, u64)>,
@@ -208,7 +208,7 @@ pub fn words(visit: &mut dyn FnMut(u64)) {
 impl Executable {
     fn replay(&mut self, stream: &Arc<Stream>, forward: impl Forward) -> Status {
         let is_current = |summary: &Summary| {
-            summary.twins_loaded == code::twins_loaded()
+            summary.improvements == code::improvements()
                 && !summary.proving.as_ref().is_some_and(Mark::is_reached)
                 && !summary.watched.iter().any(Watched::has_changed)
         };
@@ -290,7 +290,7 @@ impl Executable {
 
     /// Brings every node up to date with its objects and with the twins and proofs that there are now.
     fn refresh(&mut self) -> Summary {
-        let mut summary = Summary { twins_loaded: code::twins_loaded(), ..Summary::default() };
+        let mut summary = Summary { improvements: code::improvements(), ..Summary::default() };
         let (mut watched, mut counters, mut uses) = (FxHashMap::default(), FxHashMap::default(), FxHashMap::default());
         let handle = self.handle;
         for (index, node) in self.nodes.iter_mut().enumerate().filter(|(_, node)| node.is_enabled) {

@@ -258,8 +258,11 @@ impl KernelNode {
         let choice = launch::choose(twins, &shape, &mut self.bound.arguments, false, EXPECTED_REPLAYS);
         twins.has_run.store(true, Ordering::Relaxed);
         self.would_prove = false;
+        if let Run::Twin(loaded) | Run::Audited(loaded) = &choice.run {
+            launch::audit(Token::of_node(loaded.identity.number, self.number), matches!(choice.run, Run::Audited(_)));
+        }
         let loaded = match choice.run {
-            Run::Twin(loaded) => loaded,
+            Run::Twin(loaded) | Run::Audited(loaded) => loaded,
             Run::Original => return self.restore(set).map(|()| self.counter = Some(twins.proved_counter())),
             Run::Unchecked(gap) => return self.restore(set).map(|()| self.run_unchecked(twins, gap)),
         };

@@ -1,15 +1,17 @@
 //! The cheapest sound way to run one launch.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, LazyLock};
 
 use capsan_cuda_abi::*;
-use capsan_events::Gap;
-use capsan_instrument::Repeatable;
+use capsan_events::{Gap, Token};
+use capsan_instrument::{Launch, Repeatable};
+use parking_lot::Mutex;
 
 use super::Arguments;
 use super::proof::{ProvedUses, Verdict};
-use crate::code::{Loaded, Twins, Wanted};
+use crate::code::{Loaded, Slot, Twins, Wanted};
 
 /// How far checks are removed. Tests set it with `CAPSAN_TEST_REMOVAL`, to show that it never changes a verdict.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,6 +22,8 @@ pub enum Removal {
     Static,
     /// `eager`: every level, with each better twin made at once.
     Eager,
+    /// `audit`: the same, but what is proved is still checked. A fault there is a bug in capsan.
+    Audit,
     /// Every level, with better twins only where they pay.
     Default,
 }
@@ -43,6 +47,8 @@ pub struct Shape {
 pub enum Run {
     /// The original, which is proved safe.
     Original,
+    /// A twin, where the original would run but for the audit.
+    Audited(Loaded),
     /// A twin.
     Twin(Loaded),
     /// The original, for want of a twin.
@@ -59,6 +65,8 @@ pub struct Choice {
     pub would_prove: bool,
 }
 
+static AUDITED: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
+
 /// How far checks are removed in this process.
 #[inline]
 pub fn removal() -> Removal {
@@ -66,6 +74,7 @@ pub fn removal() -> Removal {
         Ok("none") => Removal::None,
         Ok("static") => Removal::Static,
         Ok("eager") => Removal::Eager,
+        Ok("audit") => Removal::Audit,
         _ => Removal::Default,
     });
     *REMOVAL
@@ -92,34 +101,73 @@ pub fn choose(
         return only(Run::Twin(twins.plain()));
     }
 
-    let threads =
-        shape.grid.iter().chain(&shape.block).fold(times, |product, &size| product.saturating_mul(size.into()));
-    let repeat = Wanted { block: shape.block, repeat: true };
-    let can_prove = match kernel.repeatable {
-        _ if removal() == Removal::Static || shape.is_unrepeatable || kernel.appended_at.is_none() => false,
-        Repeatable::No => false,
-        Repeatable::Partly => !twins.is_useless(repeat),
-        Repeatable::Wholly => true,
+    let threads = shape.grid.iter().chain(&shape.block).fold(times, |all, &size| all.saturating_mul(size.into()));
+    let sized = Wanted { sizes: Some((shape.block, shape.shared)), repeat: false };
+    let sized_slot = twins.slot(sized);
+    let (base, repeat) = match sized_slot {
+        Slot::Loaded(loaded) => (loaded, Wanted { repeat: true, ..sized }),
+        _ => (twins.plain(), Wanted { sizes: None, repeat: true }),
     };
-    let mut would_prove = false;
-    if can_prove {
+    let original = || if removal() == Removal::Audit { Run::Audited(base) } else { Run::Original };
+    let takes_proofs = removal() != Removal::Static && !shape.is_unrepeatable && kernel.appended_at.is_some();
+
+    // A proof holds for the twin that ran, and for the one that differs from it only in assuming the proof.
+    let repeat_slot = match base.kernel.repeatable {
+        Repeatable::Wholly if takes_proofs => None,
+        Repeatable::Partly if takes_proofs && matches!(sized_slot, Slot::Loaded(_) | Slot::Useless) => {
+            Some(twins.slot(repeat))
+        }
+        _ => Some(Slot::Useless),
+    };
+    let mut choice = only(Run::Twin(base));
+    if !matches!(repeat_slot, Some(Slot::Useless)) {
         let version = twins.function.attributes_version.load(Ordering::Relaxed);
-        arguments.make_key(kernel, shape.words().into_iter().chain([version << 1 | u64::from(wants_evidence)]));
-        match twins.proofs.judge(&arguments.key, &twins.context, arguments.roots.len()) {
-            Verdict::Proved(proved_uses) if kernel.repeatable == Repeatable::Wholly => {
-                return Choice { run: Run::Original, proved_uses, would_prove };
+        let kind = u64::from(base.identity.number) << 1 | u64::from(wants_evidence);
+        arguments.make_key(base.kernel, shape.words().into_iter().chain([version, kind]));
+        match (twins.proofs.judge(&arguments.key, &twins.context, arguments.roots.len()), repeat_slot) {
+            (Verdict::Proved(proved_uses), None) => return Choice { proved_uses, ..only(original()) },
+            (Verdict::Proved(proved_uses), Some(slot)) => {
+                let loaded =
+                    if let Slot::Loaded(loaded) = slot { Some(loaded) } else { twins.want(repeat, &base, threads) };
+                choice = loaded.map_or(choice, |loaded| Choice { proved_uses, ..only(Run::Twin(loaded)) });
             }
-            Verdict::Proved(proved_uses) => {
-                if let Some(loaded) = twins.better(repeat, threads) {
-                    return Choice { run: Run::Twin(loaded), proved_uses, would_prove };
-                }
-            }
-            Verdict::Worthwhile => would_prove = true,
-            Verdict::Unknown => {}
+            (Verdict::Worthwhile, _) => choice.would_prove = true,
+            (Verdict::Unknown, _) => {}
         }
     }
-    let loaded = twins.better(Wanted { repeat: false, ..repeat }, threads).unwrap_or_else(|| twins.plain());
-    Choice { run: Run::Twin(loaded), proved_uses: None, would_prove }
+
+    // Ranges do not say which roots a launch uses.
+    let (grid, block, dynamic_shared) = (shape.grid, shape.block, shape.shared);
+    let launch = Launch { grid, block, dynamic_shared, arguments: arguments.bytes(), roots: &arguments.roots };
+    if takes_proofs && !wants_evidence && twins.is_in_range(&launch, threads) {
+        return only(original());
+    }
+    if matches!(sized_slot, Slot::Counting(_)) && twins.want(sized, &base, threads).is_some() {
+        return choose(twins, shape, arguments, wants_evidence, times);
+    }
+    choice
+}
+
+/// Notes whether the launch or node with this token is proved safe, in an audit.
+#[inline]
+pub fn audit(token: Token, is_proved: bool) {
+    if is_proved {
+        AUDITED.lock().insert(token.0);
+    } else if removal() == Removal::Audit {
+        AUDITED.lock().remove(&token.0);
+    }
+}
+
+/// Whether the launch or node with this token is.
+pub fn is_audited(token: Token) -> bool {
+    AUDITED.lock().contains(&token.0)
+}
+
+impl Removal {
+    /// Whether better twins and proofs are made at once, whether or not they pay.
+    pub fn is_eager(self) -> bool {
+        matches!(self, Self::Eager | Self::Audit)
+    }
 }
 
 impl Shape {

@@ -18,7 +18,7 @@ use capsan_order::Point;
 use rustc_hash::FxHashMap;
 
 pub use self::arguments::{Arguments, Given, resolve};
-pub use self::choice::{Choice, Removal, Run, Shape, choose, removal};
+pub use self::choice::{Choice, Removal, Run, Shape, audit, choose, is_audited, removal};
 pub use self::log::{Entry, Launch, count, entries, entry, last_unchecked, record, take_numbers};
 pub use self::proof::Proofs;
 pub use self::racing::{Launcher, await_launchers};
@@ -183,7 +183,8 @@ fn checked(
             forward()?;
             (stream.order.enqueue(), twins.proved_counter())
         }
-        Run::Twin(loaded) => {
+        Run::Twin(loaded) | Run::Audited(loaded) => {
+            audit(Token::of_launch(loaded.identity.number, launch.number), matches!(run, Run::Audited(_)));
             launch.kernel = loaded.identity;
             usage = wants_evidence.then(|| context.usage.take(context, arguments.roots.len())).flatten();
             match submit(

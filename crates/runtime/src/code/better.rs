@@ -1,0 +1,212 @@
+//! Twins that assume a launch's sizes or a proof, and so have fewer checks.
+//!
+//! Each is compiled in the background once the kernel has done enough work to pay for that. It is loaded only when
+//! the device is idle, since loading waits for every running kernel.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock, mpsc};
+
+use capsan_cuda_abi::*;
+use capsan_instrument::{ObjectKind, Options};
+use parking_lot::Mutex;
+
+use super::compile;
+use super::program::{self, Built};
+use super::twins::{Loaded, Twins, attribute, checks};
+use crate::context::Context;
+use crate::launch::{self, removal};
+use crate::{hook, process};
+
+/// The checks that a kernel must have run, counting each once for each thread, before work in the background pays.
+pub const WORK_THAT_PAYS: u64 = 1 << 24;
+/// The same for a first launch that uses shared memory, whose checks cost the most.
+const FIRST_WORK_THAT_PAYS: u64 = 1 << 20;
+/// How many better twins are tried for one kernel.
+const MOST_BETTER: usize = 8;
+
+/// What a better twin may assume.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Wanted {
+    /// The block size, and the bytes of dynamic shared memory.
+    pub sizes: Option<([u32; 3], u32)>,
+    /// That a launch of the twin with the same `sizes` has proved its repeatable accesses.
+    pub repeat: bool,
+}
+
+/// How far a better twin has got.
+#[derive(Clone, Copy)]
+pub enum Slot {
+    /// It would have taken part in this much work so far.
+    Counting(u64),
+    /// It is being compiled, or waits to be loaded.
+    Compiling,
+    /// It can be launched.
+    Loaded(Loaded),
+    /// It removes nothing, or cannot be had.
+    Useless,
+}
+
+/// The better twins of one kernel.
+#[derive(Default)]
+pub struct Better {
+    slots: Mutex<Vec<(Wanted, Slot)>>,
+    /// Whether the program has asked how many blocks can be resident.
+    minds_occupancy: AtomicBool,
+}
+
+/// A better twin that waits for the device to be idle.
+struct Compiled {
+    twins: Arc<Twins>,
+    wanted: Wanted,
+    built: Built,
+    image: Option<Vec<u8>>,
+}
+
+type Job = Box<dyn FnOnce() + Send>;
+
+static COMPILED: Mutex<Vec<Compiled>> = Mutex::new(Vec::new());
+static ANY_COMPILED: AtomicBool = AtomicBool::new(false);
+static IMPROVEMENTS: AtomicU64 = AtomicU64::new(0);
+
+/// Rises whenever some kernel gets a cheaper way to run.
+pub fn improvements() -> u64 {
+    IMPROVEMENTS.load(Ordering::Acquire)
+}
+
+/// Makes [`improvements`] rise.
+pub fn note_improvement() {
+    IMPROVEMENTS.fetch_add(1, Ordering::AcqRel);
+}
+
+/// Runs a job on the one background thread.
+pub fn in_background(job: impl FnOnce() + Send + 'static) {
+    static JOBS: LazyLock<mpsc::Sender<Job>> = LazyLock::new(|| {
+        let (sender, jobs) = mpsc::channel::<Job>();
+        let run = |job: Job| {
+            job();
+            Ok(())
+        };
+        process::spawn("capsan-compile", move || jobs.into_iter().for_each(|job| _ = hook::barrier(|| run(job))));
+        sender
+    });
+    let _ = JOBS.send(Box::new(job));
+}
+
+/// Loads the better twins that are ready, if nothing is running in their context.
+pub fn load_compiled(context: &Context) {
+    if !ANY_COMPILED.load(Ordering::Acquire) || !context.is_idle() {
+        return;
+    }
+    let ready: Vec<_> = {
+        let mut compiled = COMPILED.lock();
+        compiled.retain(|it| !it.twins.is_retired());
+        let ready = compiled.extract_if(.., |it| it.twins.context.handle == context.handle).collect();
+        ANY_COMPILED.store(!compiled.is_empty(), Ordering::Release);
+        ready
+    };
+    for Compiled { twins, wanted, built, image } in ready {
+        twins.settle(wanted, twins.load_built(&built, image.as_deref()).ok());
+    }
+}
+
+impl Twins {
+    /// How far a better twin has got.
+    #[inline]
+    pub fn slot(&self, wanted: Wanted) -> Slot {
+        let slots = self.better.slots.lock();
+        let unseen = || match slots.len() < MOST_BETTER && !self.is_tight() {
+            true => Slot::Counting(0),
+            false => Slot::Useless,
+        };
+        slots.iter().find(|(other, _)| *other == wanted).map_or_else(unseen, |&(_, slot)| slot)
+    }
+
+    /// Counts a launch of `base` towards a twin that would improve on it, and gives that twin if it was made at once.
+    pub fn want(self: &Arc<Self>, wanted: Wanted, base: &Loaded, threads: u64) -> Option<Loaded> {
+        let to_beat = checks(base.kernel);
+        let work = threads.saturating_mul(to_beat);
+        let is_urgent = removal().is_eager() || self.pays_at_once(work);
+        {
+            let mut slots = self.better.slots.lock();
+            let index = slots.iter().position(|(other, _)| *other == wanted).unwrap_or_else(|| {
+                slots.push((wanted, Slot::Counting(0)));
+                slots.len() - 1
+            });
+            let (_, slot) = &mut slots[index];
+            let Slot::Counting(so_far) = *slot else { return None };
+            *slot = match work {
+                0 => Slot::Useless,
+                _ if is_urgent || so_far >= WORK_THAT_PAYS => Slot::Compiling,
+                _ => Slot::Counting(so_far.saturating_add(work)),
+            };
+            matches!(slot, Slot::Compiling).then_some(())?;
+        }
+        if !is_urgent {
+            let twins = Arc::clone(self);
+            in_background(move || twins.compile(wanted, to_beat));
+            return None;
+        }
+        let load = || self.load_built(&self.build(wanted, to_beat)?, None).ok();
+        self.settle(wanted, program::announced(&self.general.identity.name, load))
+    }
+
+    /// From now on, no better twin has more registers than the general one or the original.
+    pub(super) fn mind_occupancy(&self) {
+        if !self.better.minds_occupancy.swap(true, Ordering::Relaxed) {
+            let is_hungrier = |slot: &Slot| matches!(slot, Slot::Loaded(loaded) if self.is_hungrier(loaded));
+            self.better.slots.lock().retain(|(_, slot)| !is_hungrier(slot));
+        }
+    }
+
+    /// Drops every better twin.
+    pub(super) fn forget_better(&self) {
+        self.better.slots.lock().clear();
+    }
+
+    fn pays_at_once(&self, work: u64) -> bool {
+        let is_shared = |kind| matches!(kind, ObjectKind::Shared | ObjectKind::DynamicShared | ObjectKind::AllShared);
+        !self.has_run.load(Ordering::Relaxed)
+            && work >= FIRST_WORK_THAT_PAYS
+            && self.general.twin.objects.iter().any(|object| is_shared(object.kind))
+            // Loading the general twin waited for the kernels before it.
+            && (launch::count() == self.launches_before || self.context.is_idle())
+    }
+
+    fn build(&self, wanted: Wanted, to_beat: u64) -> Option<Built> {
+        let (block, dynamic_shared) = wanted.sizes.unzip();
+        let max_threads = block.map(|block| block.iter().product()).or(self.options.max_threads);
+        let options = Options { max_threads, block, dynamic_shared, repeat: wanted.repeat, ..self.options.clone() };
+        let built = self.program.build(Some(&self.general.identity.name), &options).ok()?;
+        let (_, kernel) = built.kernels.first()?.tables?;
+        (checks(kernel) < to_beat).then_some(built)
+    }
+
+    fn compile(self: Arc<Self>, wanted: Wanted, to_beat: u64) {
+        let Some(built) = self.build(wanted, to_beat) else {
+            self.settle(wanted, None);
+            return;
+        };
+        let image = process::while_driver_is_up(|| {
+            let _entered = (!self.is_retired()).then(|| self.context.enter())?;
+            compile::without_loading(&built.ptx, self.context.arch)
+        });
+        let mut compiled = COMPILED.lock();
+        compiled.push(Compiled { twins: self, wanted, built, image: image.flatten() });
+        ANY_COMPILED.store(true, Ordering::Release);
+    }
+
+    fn settle(&self, wanted: Wanted, loaded: Option<Loaded>) -> Option<Loaded> {
+        let minds_occupancy = self.better.minds_occupancy.load(Ordering::Relaxed);
+        let loaded = loaded.filter(|loaded| !(minds_occupancy && self.is_hungrier(loaded)));
+        let mut slots = self.better.slots.lock();
+        let (_, slot) = slots.iter_mut().find(|(other, _)| *other == wanted)?;
+        *slot = loaded.map_or(Slot::Useless, Slot::Loaded);
+        note_improvement();
+        loaded
+    }
+
+    fn is_hungrier(&self, loaded: &Loaded) -> bool {
+        let registers = |function| attribute(function, CU_FUNC_ATTRIBUTE_NUM_REGS);
+        registers(loaded.function) > registers(self.general.function).max(registers(self.original))
+    }
+}
