@@ -23,7 +23,7 @@ fn main() {
     for package in PACKAGES {
         let name = format!("lib{}.so", package.replace('-', "_"));
         let mut bytes = Vec::new();
-        if let Some(folder) = built.as_ref().filter(|_| exists(package)) {
+        if let Some(folder) = &built {
             let library = folder.join(&name);
             watch_sources(&library.with_extension("d"), folder);
             bytes = fs::read(&library).unwrap_or_else(|error| panic!("cannot read {}: {error}", library.display()));
@@ -32,15 +32,6 @@ fn main() {
         fs::write(out.join(name), bytes).expect("OUT_DIR is writable");
     }
     println!("cargo::rustc-env=CAPSAN_LIBRARIES_ID={:016x}", identity.finish());
-}
-
-fn exists(package: &str) -> bool {
-    let folder = Path::new("..").join(package.trim_start_matches("capsan-"));
-    let found = folder.join("Cargo.toml").exists();
-    if !found {
-        watch(Path::new(".."));
-    }
-    found
 }
 
 /// Returns the folder that holds the libraries.
@@ -53,7 +44,7 @@ fn build_libraries(out: &Path) -> PathBuf {
 
     let mut cargo = Command::new(variable("CARGO"));
     cargo.arg("build").arg("--target-dir").arg(&target_dir).env("CARGO_BUILD_BUILD_DIR", &target_dir);
-    cargo.args(PACKAGES.iter().filter(|package| exists(package)).flat_map(|package| ["--package", package]));
+    cargo.args(PACKAGES.iter().flat_map(|package| ["--package", package]));
     cargo.env_remove("CARGO_BUILD_TARGET").env_remove("RUSTC_WORKSPACE_WRAPPER");
     if profile == "release" {
         cargo.arg("--release");
@@ -61,10 +52,8 @@ fn build_libraries(out: &Path) -> PathBuf {
     if cross {
         cargo.args(["--target", &target]);
     }
-    if PACKAGES.iter().any(|package| exists(package)) {
-        let status = cargo.stdout(std::io::stderr()).status().expect("cargo starts");
-        assert!(status.success(), "the shared libraries did not build");
-    }
+    let status = cargo.stdout(std::io::stderr()).status().expect("cargo starts");
+    assert!(status.success(), "the shared libraries did not build");
     if cross { target_dir.join(target).join(profile) } else { target_dir.join(profile) }
 }
 

@@ -24,6 +24,9 @@ pub struct Options {
     /// The block size that launches will have, such as 256 or 16,16; it lets ranges prove shared accesses
     #[arg(long, value_name = "X[,Y[,Z]]", value_parser = block)]
     block: Option<[u32; 3]>,
+    /// The bytes of dynamic shared memory that launches will have
+    #[arg(long, value_name = "BYTES")]
+    dynamic_shared: Option<u32>,
     /// Drop the checks that one clean launch proves for an identical launch
     #[arg(long)]
     repeat: bool,
@@ -73,8 +76,8 @@ fn rewrite(bytes: &[u8], options: &Options) -> Result<Twin> {
     if sources.len() > 1 {
         sources.retain(|source| source.kernels().next().is_some());
     }
-    let Options { block, repeat, every_check, .. } = *options;
-    let assumed = capsan_instrument::Options { block, repeat, every_check, ..Default::default() };
+    let Options { block, dynamic_shared, repeat, every_check, .. } = *options;
+    let assumed = capsan_instrument::Options { block, dynamic_shared, repeat, every_check, ..Default::default() };
     let Some(wanted) = &options.kernel else {
         let [source] = &sources[..] else { bail!("it holds {} modules; choose with --kernel", sources.len()) };
         return match source.kernels().collect::<Vec<_>>()[..] {
