@@ -51,6 +51,8 @@ pub enum End {
 
 /// The keeper of capabilities. `call` names the program's call, for reports. A stream is never null.
 pub trait Ledger: Sync {
+    /// False in a child that was forked from the checked process.
+    fn is_open(&self) -> bool;
     /// Derives a part from the innermost live object at `base`. `None` inherits that object's permissions.
     fn declare(&self, call: &'static str, part: Part, base: u64, size: u64, permissions: Option<Permissions>);
     /// Gives the block at `base` another size.
@@ -88,7 +90,11 @@ pub fn start(ledger: &'static dyn Ledger) {
 
 /// Runs the body of an entry point, if anything is listening. No panic gets past this point.
 fn enter<T: Default>(body: impl FnOnce(&'static dyn Ledger) -> T) -> T {
-    LEDGER.get().and_then(|ledger| catch_unwind(AssertUnwindSafe(|| body(*ledger))).ok()).unwrap_or_default()
+    LEDGER
+        .get()
+        .filter(|ledger| ledger.is_open())
+        .and_then(|ledger| catch_unwind(AssertUnwindSafe(|| body(*ledger))).ok())
+        .unwrap_or_default()
 }
 
 /// A symbol of a loaded library.

@@ -164,7 +164,9 @@ impl Library {
         // SAFETY: each name gives its symbol's type. The allocator is a C++ object, so it starts with the address of a
         // vtable, which follows the offset and type information of its class, and has other data after it.
         unsafe {
-            let allocator = *symbol::<*const *mut *const usize>(handle, ALLOCATOR)?;
+            // An executable that names the variable has the copy that counts.
+            let variable: Result<*const _, _> = symbol(libc::RTLD_DEFAULT, ALLOCATOR).or_else(|_| symbol(handle, ALLOCATOR));
+            let allocator: *mut *const usize = *variable?;
             let vtable = *allocator.as_ref().ok_or("it has no allocator yet")?;
             let class = CStr::from_ptr(*(*vtable.sub(1) as *const *const c_char).add(1)).to_string_lossy();
             if class.contains("CudaMallocAsync") {

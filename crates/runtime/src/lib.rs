@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `hook`, `driver`, `process` | Getting between the program and the driver, from start to exit |
 //! | `context`, `stream`, `wait` | What is queued, in which order, and what has finished |
-//! | `memory`, `heap` | Objects, their lifetimes, and the checks made on the host |
+//! | `memory`, `heap`, `pools` | Objects, their lifetimes, and the checks made on the host |
 //! | `code` | From an image to a loaded twin |
 //! | `launch`, `graph` | From arguments to the cheapest sound way to run a kernel |
 //! | `faults`, `watch`, `leaks`, `report` | From fault records to events |
@@ -28,6 +28,7 @@ mod lifecycle;
 mod limits;
 mod loaded;
 mod memory;
+mod pools;
 mod process;
 mod report;
 mod stack;

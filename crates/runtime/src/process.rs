@@ -48,6 +48,7 @@ pub fn start() {
             __cxa_atexit(before_driver_ends, std::ptr::null_mut(), std::ptr::null_mut());
         }
         CHECKING.store(true, Ordering::Release);
+        capsan_pools::start(&crate::pools::Table);
         spawn("capsan-watch", watch::run);
     });
 }

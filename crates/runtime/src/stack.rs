@@ -8,7 +8,8 @@ use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use capsan_events::{HostFrame, Stack};
+use capsan_events::{HostFrame, SourceFrame, Stack};
+use capsan_pools::python;
 use parking_lot::Mutex;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -24,6 +25,7 @@ const MOST_STEPS: usize = 1 << 17;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct StackId {
     native: u32,
+    python: python::StackId,
 }
 
 /// One frame of a remembered stack. Steps are numbered from 1, and 0 is none.
@@ -73,7 +75,7 @@ impl StackId {
         let anchor = 0_u8;
         let anchor = std::hint::black_box(&raw const anchor) as usize;
         let native = with_local(&TRIE, |trie| trie.recognise(anchor).unwrap_or_else(|| trie.learn(anchor)));
-        Self { native }
+        Self { native, python: python::StackId::capture() }
     }
 
     /// The frames, for the command to symbolise.
@@ -87,7 +89,13 @@ impl StackId {
                 offset: (address - binary.bias) as u64,
             })
         });
-        Stack { native: frames.collect(), python: Vec::new() }
+        let python = self.python.frames().into_iter().map(|python::Frame { function, file, line }| SourceFrame {
+            function,
+            file: Some(file),
+            line,
+            ..SourceFrame::default()
+        });
+        Stack { native: frames.collect(), python: python.collect() }
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use capsan_cuda_abi::*;
 use capsan_order::Clock;
+use capsan_pools::torch;
 use parking_lot::Mutex;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -24,14 +25,17 @@ hooks! { call, forward;
     cuStreamSynchronize | cuStreamSynchronize_ptsz(stream: CUstream) => synchronize_stream(call.stream(stream), forward);
     cuStreamQuery | cuStreamQuery_ptsz(stream: CUstream) => synchronize_stream(call.stream(stream), forward);
     cuEventSynchronize(event: CUevent) => synchronize_event(event, forward);
-    cuEventQuery(event: CUevent) => synchronize_event(event, forward);
+    cuEventQuery(event: CUevent)
+        => if torch::holds(event) { Err(CUresult::NOT_READY) } else { synchronize_event(event, forward) };
     cuEventElapsedTime(time: *mut f32, start: CUevent, end: CUevent) => synchronize_event(end, forward);
     cuEventElapsedTime_v2(time: *mut f32, start: CUevent, end: CUevent) => synchronize_event(end, forward);
 
     cuEventRecord | cuEventRecord_ptsz(event: CUevent, stream: CUstream)
-        => in_stream(call.stream(stream), forward, |stream| record(event, stream));
+        => if torch::takes_record(event, stream) { Ok(()) }
+            else { in_stream(call.stream(stream), forward, |stream| record(event, stream)) };
     cuEventRecordWithFlags | cuEventRecordWithFlags_ptsz(event: CUevent, stream: CUstream, flags: u32)
-        => in_stream(call.stream(stream), forward, |stream| record(event, stream));
+        => if torch::takes_record(event, stream) { Ok(()) }
+            else { in_stream(call.stream(stream), forward, |stream| record(event, stream)) };
     cuStreamWaitEvent | cuStreamWaitEvent_ptsz(stream: CUstream, event: CUevent, flags: u32)
         => in_stream(call.stream(stream), forward, |stream| await_event(event, stream));
     cuCtxRecordEvent(context: CUcontext, event: CUevent) => forward().map(|()| record_context(context, event));

@@ -26,7 +26,8 @@ hooks! { call, forward;
     cuStreamBeginCaptureToGraph | cuStreamBeginCaptureToGraph_ptsz(
         stream: CUstream, graph: CUgraph, after: *const CUgraphNode, edges: *const CUgraphEdgeData, count: usize, mode: u32,
     ) => begin(call.stream(stream), forward);
-    cuStreamEndCapture | cuStreamEndCapture_ptsz(stream: CUstream, graph: *mut CUgraph) => end(call.stream(stream), forward);
+    cuStreamEndCapture | cuStreamEndCapture_ptsz(stream: CUstream, graph: *mut CUgraph)
+        => end(call.stream(stream), forward).inspect(|()| capsan_pools::capture_ended(call.stream(stream)));
 
     cuGraphAddKernelNode(
         node: *mut CUgraphNode, graph: CUgraph, after: *const CUgraphNode, count: usize, kernel: *const CUDA_KERNEL_NODE_PARAMS_v1,

@@ -8,22 +8,12 @@ use std::sync::Arc;
 use capsan_capability::{Capability, Permissions, Violation};
 use capsan_cuda_abi::*;
 use capsan_events::{Access, Check, Finding, Kind};
+use capsan_pools::End;
 
 use super::object::{History, Moment, Object, Origin, Range};
 use super::table::{self, Edit};
 use super::{free, uses};
 use crate::{faults, report, stream};
-
-/// How a part leaves its parent.
-#[derive(Clone, Copy)]
-pub enum End {
-    /// It is freed, so its pointers are stale until another part takes its place.
-    Freed,
-    /// It is freed in the order of this stream, which is not null.
-    FreedIn(CUstream),
-    /// It is forgotten. Its parent's bounds apply again, and graphs that hold it keep it while the parent lives.
-    Forgotten,
-}
 
 /// Derives a [`Origin::Pool`], [`Origin::Block`] or [`Origin::Scope`]. `None` inherits the parent's permissions.
 ///
@@ -65,8 +55,8 @@ pub fn resize(call: &'static str, base: u64, size: u64) {
     change(call, base, |block| (size, block.granted()));
 }
 
-/// Gives the innermost object at `base` other permissions, within its parent's.
-pub fn permit(call: &'static str, base: u64, permissions: Permissions) {
+/// Gives the innermost object at `base` other permissions, within its parent's. `None` is the parent's.
+pub fn permit(call: &'static str, base: u64, permissions: Option<Permissions>) {
     match &table::nest(base)[..] {
         // An allocation keeps its own authority, so that it can give the permissions back.
         [allocation] => {
@@ -74,7 +64,10 @@ pub fn permit(call: &'static str, base: u64, permissions: Permissions) {
                 permit(call, base, permissions);
             }
         }
-        [.., innermost] => change(call, innermost.base(), |part| (part.capability().length(), permissions)),
+        [.., parent, innermost] => {
+            let permissions = permissions.unwrap_or(parent.capability().permissions());
+            change(call, innermost.base(), |part| (part.capability().length(), permissions));
+        }
         [] => {}
     }
 }
