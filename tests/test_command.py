@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -39,6 +40,26 @@ def test_a_stale_pointer_shows_its_free(capsan, app):
     assert finding["launch"]["kernel"] == "peek<int>"
     assert finding["launch"]["frames"][0]["function"] == "use_after_free"
     assert lines(finding["object"]["freed"]["frames"])[0] == line_of(SCENARIOS, "<- free")
+
+
+THRUST = """#include <thrust/device_ptr.h>
+#include <thrust/fill.h>
+namespace app { template <int N> __global__ void bump(int* p) { atomicAdd(p + N, 1); } }
+int main() {
+    int* p;
+    cudaMalloc(&p, 16);
+    thrust::fill_n(thrust::device_pointer_cast(p), 5, 7);
+    app::bump<4><<<1, 1>>>(p);
+    return cudaFree(p);
+}
+"""
+
+
+def test_library_code_and_optimised_stubs_give_way_to_the_users_line(capsan, nvcc):
+    run = capsan.run(nvcc.build_text(THRUST, "-O2"))
+    pointed_at = re.findall(r"^(error|note: launched).*\n *--> .*/(.*?:\d+)", run.stderr, re.MULTILINE)
+    assert pointed_at == [("error", "program.cu:7"), ("error", "program.cu:3"), ("note: launched", "program.cu:8")], run
+    assert max(map(len, run.stderr.splitlines())) < 300
 
 
 def test_repeats_fold_and_findings_keep_their_order(capsan, app):

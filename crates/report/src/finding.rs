@@ -345,9 +345,7 @@ impl Finding {
 
     /// The key by which repeats fold.
     pub fn site(&self) -> Site {
-        // A fault inside a library's kernel says little by its own line: each caller's mistake is a different bug.
-        let own_line = self.frames.iter().any(|frame| !frame.library);
-        let caller = self.launch.as_ref().filter(|_| !own_line).and_then(|launch| Frame::shown(&launch.frames));
+        let caller = Frame::shown(self.library_callers());
         Site {
             kind: self.kind,
             operation: self.access.as_ref().map(|access| access.operation),
@@ -356,12 +354,19 @@ impl Finding {
         }
     }
 
+    /// The stack of the launch, if the fault lies wholly in a library's kernel. Such a line says little by itself:
+    /// the mistake is the caller's, and each caller's is a different one.
+    pub fn library_callers(&self) -> &[Frame] {
+        let in_library = self.frames.iter().all(|frame| frame.library);
+        let callers = self.launch.as_ref().map(|launch| launch.frames.as_slice()).filter(|_| in_library);
+        callers.filter(|callers| callers.iter().any(Frame::is_users)).unwrap_or_default()
+    }
+
     /// The frame to point at: the user's own code if any stack reaches it.
     pub fn shown_frame(&self) -> Option<&Frame> {
         let own = Frame::shown(&self.frames);
         let caller = self.launch.as_ref().and_then(|launch| Frame::shown(&launch.frames));
-        let is_users = |frame: &&Frame| frame.line.is_some() && !frame.library;
-        own.filter(is_users).or(caller.filter(is_users)).or(own).or(caller)
+        own.filter(|frame| frame.is_users()).or(caller.filter(|frame| frame.is_users())).or(own).or(caller)
     }
 
     /// The address accessed or freed.
@@ -414,14 +419,17 @@ impl Frame {
     /// The index of the frame that best stands for a stack: the innermost in the user's source.
     pub fn shown_index(stack: &[Frame]) -> Option<usize> {
         let first = |wanted: fn(&Frame) -> bool| stack.iter().position(wanted);
-        first(|frame| frame.line.is_some() && !frame.library)
-            .or_else(|| first(|frame| frame.line.is_some()))
-            .or_else(|| first(|_| true))
+        first(Frame::is_users).or_else(|| first(|frame| frame.line.is_some())).or_else(|| first(|_| true))
     }
 
     /// The frame at [`Frame::shown_index`].
     pub fn shown(stack: &[Frame]) -> Option<&Frame> {
         Self::shown_index(stack).map(|index| &stack[index])
+    }
+
+    /// Whether it names a line of the user's own source.
+    pub fn is_users(&self) -> bool {
+        self.line.is_some() && !self.library
     }
 
     /// The text of this frame's own line.

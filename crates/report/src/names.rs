@@ -9,8 +9,8 @@ const RECURSION_LIMIT: u32 = 256;
 
 /// The name of a function or variable, without parameters, return type or ABI namespaces.
 pub fn short(symbol: &str) -> String {
-    let Some(full) = demangle(symbol) else { return symbol.to_owned() };
-    let full = without_abi_namespaces(&full);
+    // Debug information spells out the names of functions that have no symbol of their own.
+    let full = without_abi_namespaces(demangle(symbol).as_deref().unwrap_or(symbol));
     (2..=3)
         .rev()
         .map(|depth| elide_templates(&full, depth))
@@ -27,6 +27,12 @@ pub fn variable(symbol: &str) -> String {
 /// The name that all instances of a template share.
 pub fn without_templates(name: &str) -> String {
     elide_templates(name, 1).replace("<...>", "")
+}
+
+/// The name without its namespaces or template arguments.
+pub fn unqualified(name: &str) -> String {
+    let plain = without_templates(name);
+    plain.rsplit("::").next().unwrap_or(&plain).to_owned()
 }
 
 fn demangle(symbol: &str) -> Option<String> {

@@ -40,8 +40,7 @@ impl Pattern {
 
     /// Whether it matches a function's short name, with or without its template arguments and namespaces.
     pub fn matches_function(&self, name: &str) -> bool {
-        let plain = names::without_templates(name);
-        self.matches(name) || self.matches(&plain) || plain.rsplit("::").next().is_some_and(|last| self.matches(last))
+        self.matches(name) || self.matches(&names::without_templates(name)) || self.matches(&names::unqualified(name))
     }
 
     /// Whether it matches a kernel by its short or its mangled name.

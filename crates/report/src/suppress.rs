@@ -25,7 +25,7 @@ pub struct Suppressions {
 struct Rule {
     kinds: Vec<Kind>,
     kernel: Option<Pattern>,
-    /// `function`, `file` and `line` must all fit one frame of the finding's own stack.
+    /// `function`, `file` and `line` must all fit one frame of the finding, or of its library's callers.
     function: Option<Pattern>,
     file: Option<Pattern>,
     line: Option<u32>,
@@ -86,7 +86,7 @@ pub fn entry_for(finding: &Finding) -> String {
     if let Some(launch) = &finding.launch {
         add("kernel", quoted(&names::without_templates(&launch.kernel)));
     }
-    match Frame::shown(&finding.frames) {
+    match Frame::shown(finding.library_callers()).or(Frame::shown(&finding.frames)) {
         Some(Frame { file: Some(file), line: Some(line), .. }) => {
             add("file", quoted(file.rsplit('/').next().unwrap_or(file)));
             add("line", line.to_string());
@@ -111,7 +111,7 @@ impl Rule {
         };
         (self.kinds.is_empty() || self.kinds.contains(&finding.kind))
             && self.kernel.as_ref().is_none_or(in_kernel)
-            && (!names_a_frame || finding.frames.iter().any(|frame| self.fits(frame)))
+            && (!names_a_frame || finding.frames.iter().chain(finding.library_callers()).any(|frame| self.fits(frame)))
             && self.callers.iter().all(on_stack)
     }
 

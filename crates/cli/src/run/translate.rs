@@ -112,8 +112,13 @@ impl Translator {
         let kernel = names::short(&launch.kernel);
         let mut frames = self.stack(&launch.stack).frames;
         // nvcc gives each kernel a host function of the same name, which only forwards the launch.
-        let is_namesake = |frame: &Frame| frame.module.is_some() && frame.function.as_ref() == Some(&kernel);
-        frames.drain(..frames.iter().take_while(|frame| is_namesake(frame)).count());
+        let is_namesake = |name: &String| names::unqualified(name) == names::unqualified(&kernel);
+        if frames
+            .first()
+            .is_some_and(|frame| frame.module.is_some() && frame.function.as_ref().is_some_and(is_namesake))
+        {
+            frames.remove(0);
+        }
         let (grid, block) = launch.shape.unzip();
         let (symbol, number, in_graph) = (launch.kernel.clone(), launch.number, launch.in_graph);
         Launch { kernel, symbol, number, grid, block, in_graph, frames }

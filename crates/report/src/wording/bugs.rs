@@ -21,12 +21,18 @@ pub fn finding(finding: &Finding) -> Story<'_> {
     if let Some(object) = finding.object.as_ref().filter(|_| finding.kind != Kind::Leak) {
         places.extend(life(object, if finding.kind == Kind::DoubleFree { "first freed" } else { "freed" }));
     }
-    let launch = finding.launch.as_ref().filter(|launch| !launch.frames.is_empty() && launch.frames != finding.frames);
-    places.extend(launch.map(|launch| {
-        let caption = if launch.in_graph { "launched in a graph from here" } else { "launched here" };
-        (caption.to_owned(), launch.frames.as_slice())
-    }));
-    Story { title: title(finding), frames: &finding.frames, label: label(finding), notes, places, help: help(finding) }
+    let mut frames = finding.frames.as_slice();
+    match &finding.launch {
+        Some(launch) if launch.frames.is_empty() || launch.frames == frames => {}
+        Some(launch) if !finding.library_callers().is_empty() => {
+            places.insert(0, ("the access itself is in library code".to_owned(), frames));
+            frames = &launch.frames;
+        }
+        Some(launch) if launch.in_graph => places.push(("launched in a graph from here".to_owned(), &launch.frames)),
+        Some(launch) => places.push(("launched here".to_owned(), &launch.frames)),
+        None => {}
+    }
+    Story { title: title(finding), frames, label: label(finding), notes, places, help: help(finding) }
 }
 
 /// The story of a warning.
@@ -145,6 +151,9 @@ pub fn noun(object: &Object) -> String {
         // The size of an object that was freed long ago is forgotten.
         None if object.size == 0 && object.freed.is_some() => format!("a {storage}"),
         Some(function) if object.storage == Storage::Stack => format!("the {digits}-byte {storage} in `{function}`"),
+        Some(function) if object.storage == Storage::Parameter => {
+            format!("the {digits}-byte parameter of `{function}`")
+        }
         None if object.storage == Storage::Shared => format!("the block's {digits} bytes of shared memory"),
         Some(name) => format!("the {digits}-byte {storage} `{name}`"),
         None => format!("{} {digits}-byte {storage}", if starts_with_vowel { "an" } else { "a" }),

@@ -1,3 +1,4 @@
+use capsan_report::suppress::{Suppressions, entry_for};
 use capsan_report::{Builder, Ending, Report};
 use serde_json::Value;
 
@@ -72,6 +73,10 @@ fn a_fault_inside_a_library_is_a_finding_for_each_caller() {
     second.launch.as_mut().unwrap().frames[0].line = Some(99);
     assert_ne!(first.site(), second.site());
     assert_eq!(second.shown_frame().unwrap().line, Some(99));
+
+    let mut suppressions = Suppressions::default();
+    suppressions.add_file("offered", &entry_for(&second)).unwrap();
+    assert!(suppressions.silence(&second) && !suppressions.silence(&first));
 }
 
 #[test]
