@@ -7,7 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from bench import render
+from bench import machine_code, render
 from bench.measure import Machine
 from tests.support import ROOT, Capsan, Json, Nvcc
 
@@ -19,7 +19,9 @@ def main() -> None:
     parser.add_argument(
         "--size", choices=["small", "large"], action="append", help="default: both on a GPU, else small"
     )
-    parser.add_argument("--only", metavar="GLOB", action="append", help="workloads by name, or `overheads`")
+    parser.add_argument(
+        "--only", metavar="GLOB", action="append", help="workloads by name, `overheads` or `machine-code`"
+    )
     parser.add_argument("--rounds", type=int, default=3, help="runs of each kind, whose median is taken")
     parser.add_argument("--steps", type=int, default=10, help="times that each run launches its kernels")
     parser.add_argument("--out", type=Path, default=ROOT / "target" / "bench", help="for results.json and chart.svg")
@@ -39,6 +41,8 @@ def main() -> None:
             row = machine.measure(workload, size)
             print(workload.name, size, "done" if row else "skipped: the device is too old", file=sys.stderr)
             results["workloads"] += [row] if row else []
+    if wanted("machine-code"):
+        results["kernels"] = list(machine_code.kernels(machine.capsan, nvcc))
     if wanted("overheads"):
         results["overheads"] = machine.overheads()
 

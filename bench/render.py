@@ -27,6 +27,8 @@ def tables(results: Json) -> str:
     parts = [f"Measured on: {results['hardware']}. Each ratio is checked to native."]
     if rows := results.get("workloads"):
         parts += [_summary(cost_name(results), rows), _workloads(rows)]
+    if kernels := results.get("kernels"):
+        parts.append(_machine_code(kernels))
     if overheads := results.get("overheads"):
         lines = (
             [name, f"{pair[0]:,.2f}", f"{pair[1]:,.2f}", f"{pair[1] - pair[0]:+,.2f}"]
@@ -92,6 +94,20 @@ def _workloads(rows: list[Json]) -> str:
         for row in rows
     )
     return _table(heads, lines) + "\n\n\\* Addresses depend on loaded data."
+
+
+def _machine_code(kernels: list[Json]) -> str:
+    heads = ["Kernel", "Accesses", "Checks", "Checks, repeated", "Instructions", "Registers", "Spilled bytes"]
+    lines = (
+        [
+            *(str(value) for value in (kernel["name"], kernel["accesses"], *kernel["checks"])),
+            *("{} to {}".format(*kernel[key]) for key in ("instructions", "registers", "spilled_bytes")),
+        ]
+        for kernel in kernels
+    )
+    shares = [kernel["rewrite_seconds"] / kernel["assemble_seconds"] for kernel in kernels]
+    note = f"Rewriting takes {geometric_mean(shares):.2f} of the time that ptxas takes, and at most {max(shares):.2f}."
+    return f"{_table(heads, lines)}\n\n{note}"
 
 
 def _table(heads: list[str], lines: Iterable[list[str]]) -> str:

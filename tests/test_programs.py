@@ -24,9 +24,11 @@ def test_program(capsan, nvcc, source, name):
     assert native.status == 0, native
     capsan.run(program, name, "small", 3, options=["--leak-check", "full"]).assert_clean()
 
-    for buffer in json.loads(native.stdout)["buffers"]:
+    for buffer, size in json.loads(native.stdout)["buffers"].items():
+        # Shortening a single number leaves no bytes, for which cudaMalloc gives a null pointer.
+        kind = "wild-pointer" if size == 4 else "out-of-bounds"
         run = capsan.run(program, name, "small", 1, buffer)
-        assert run.kinds[:1] == ["out-of-bounds"], f"with {buffer} one element short: {run}"
+        assert run.kinds[:1] == [kind], f"with {buffer} one element short: {run}"
         assert run.status == 1, run
 
 

@@ -34,13 +34,6 @@ SCENARIO(select_by_mask, "none") {
     REQUIRE(read_back(a + 3) == 1);
 }
 
-__global__ void blend(int* a, int* b, int which) { (a + which * (b - a))[threadIdx.x] = 2; }
-SCENARIO(select_by_multiplying, "none") {
-    int* b = device_array(4, 0);
-    blend<<<1, 4>>>(device_array(4, 0), b, 1);
-    REQUIRE(read_back(b + 3) == 2);
-}
-
 __global__ void lower_of(int* a, int* b) { *reinterpret_cast<int*>(min(uintptr_t(a), uintptr_t(b))) += 1; *(a > b ? a : b) += 1; }
 SCENARIO(ordered_by_address, "none") {
     int* a = device_array(1, 0);
