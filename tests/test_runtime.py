@@ -148,6 +148,12 @@ def test_a_kernel_may_wait_for_one_that_is_launched_later(capsan, work):
     capsan.run(work, "kernel_waits_for_a_later_one", timeout=30).assert_clean()
 
 
+@pytest.mark.cpu
+def test_a_twin_that_cannot_be_loaded_yet_does_not_hang_the_program(capsan, work):
+    run = capsan.run(work, "kernel_waits_for_one_that_is_not_loaded", env={"CAPSAN_STALL_SECONDS": "1"}, timeout=30)
+    assert (run.status, run.coverage["launches"], run.coverage["unchecked_launches"]) == (0, 3, 1), run
+
+
 def test_a_launch_that_stalls_after_a_fault_is_ended(capsan, work):
     environment = {"CAPSAN_STALL_SECONDS": "1"}
     _, buggy = check_both(capsan, work, WORK, "stall", ("out-of-bounds", "spin_until"), env=environment, timeout=30)

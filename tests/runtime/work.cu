@@ -41,6 +41,12 @@ __global__ void spin_until(volatile int* flag) {
 
 __global__ void set_flag(volatile int* flag) { *flag = 1; }
 
+// In a module with few kernels, capsan loads all the twins along with one that may wait.
+template <int>
+__global__ void filler() {}
+template __global__ void filler<0>();
+template __global__ void filler<1>();
+
 static int* ordered_array(cudaStream_t stream) {
     int* data = nullptr;
     CHECK(cudaMallocAsync(&data, kBytes, stream));
@@ -222,6 +228,15 @@ SCENARIO(kernel_waits_for_a_later_one) {
     int* flag = device_array(1, 0);
     spin_until<<<1, 1, 0, new_stream()>>>(flag);
     set_flag<<<1, 1, 0, new_stream()>>>(flag);
+}
+
+// The second kernel's twin cannot be loaded while the first waits for it.
+SCENARIO(kernel_waits_for_one_that_is_not_loaded) {
+    int* flag = device_array(1, 0);
+    spin_until<<<1, 1, 0, new_stream()>>>(flag);
+    set_flag<<<1, 1, 0, new_stream()>>>(flag);
+    CHECK(cudaDeviceSynchronize());
+    set_flag<<<1, 1>>>(flag);
 }
 
 SCENARIO(stall) { spin_until<<<1, 1>>>(device_array(1, 1) + bug); }

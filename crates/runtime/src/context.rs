@@ -11,9 +11,10 @@ use parking_lot::{Mutex, RwLock};
 
 use crate::driver::{self, Status};
 use crate::faults::Faults;
+use crate::fence::Cells;
 use crate::limits::Limits;
 use crate::memory::{self, Published, UsageWords};
-use crate::stream::{self, Cells};
+use crate::stream;
 
 /// One context of the program's.
 pub struct Context {

@@ -14,9 +14,9 @@ use parking_lot::Mutex;
 use crate::code::Identity;
 use crate::context::{self, Context};
 use crate::driver::Status;
+use crate::fence::Cells;
 use crate::launch::{self, Entry, Launch};
 use crate::memory::{self, Found, Object};
-use crate::stream::Cells;
 use crate::{graph, limits, report};
 
 /// How many sites are watched for further faulting threads.

@@ -3,8 +3,8 @@
 //! | Module | Its job |
 //! |---|---|
 //! | `hook`, `driver`, `process` | Getting between the program and the driver, from start to exit |
-//! | `context`, `stream`, `wait` | What is queued, in which order, and what has finished |
 //! | `memory`, `heap`, `pools` | Objects, their lifetimes, and the checks made on the host |
+//! | `context`, `stream`, `fence`, `wait` | What is queued, in which order, and what has finished |
 //! | `code` | From an image to a loaded twin |
 //! | `launch`, `graph` | From arguments to the cheapest sound way to run a kernel |
 //! | `faults`, `watch`, `leaks`, `report` | From fault records to events |
@@ -20,6 +20,7 @@ mod hook;
 mod code;
 mod context;
 mod faults;
+mod fence;
 mod graph;
 mod heap;
 mod launch;

@@ -1,21 +1,22 @@
-//! Streams, and the two ways of knowing that their work has ended.
-//!
-//! A [`Point`] has ended once the program has waited for it. A [`Mark`] is a write that the stream makes to host
-//! memory: it costs one call, and can then be tested with one load, by any thread, even during a capture.
+//! The program's streams.
 
 use std::cell::RefCell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use capsan_cuda_abi::*;
-use capsan_order::Point;
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::context::{self, Context};
 use crate::driver::Status;
+use crate::fence::{Cell, Fence, Mark};
 use crate::hook::with_local;
 use crate::memory::Lookers;
+
+/// A stream writes a mark when it has freed this many bytes, or this many times, since its last.
+const BYTES_FOR_A_MARK: u64 = 4 << 20;
+const FREES_FOR_A_MARK: u64 = 32;
 
 /// One stream of the program's.
 pub struct Stream {
@@ -30,40 +31,16 @@ pub struct Stream {
     key: Key,
     /// Whether a capture began here and is still open.
     is_origin: AtomicBool,
-    cell: Option<Arc<Cell>>,
     /// Held while another thread uses the handle, so that the program cannot destroy it then.
-    exists: Mutex<bool>,
+    marking: Mutex<Marking>,
 }
 
-/// A place in a stream, which the stream announces when it gets there.
-#[derive(Clone)]
-pub struct Mark {
-    cell: Arc<Cell>,
-    ticket: u64,
-}
-
-/// All that is known of the end of one operation.
-#[derive(Clone)]
-pub struct Fence {
-    /// The operation.
-    pub point: Point,
-    /// A mark that comes after it.
-    pub mark: Option<Mark>,
-}
-
-/// Operations that must all end before some memory may be reused.
-pub struct Fences(pub Vec<Fence>);
-
-/// The host-mapped words that a context's streams write their marks to.
-pub struct Cells {
-    words: &'static [AtomicU64],
-    device_address: u64,
-    free: Mutex<Vec<usize>>,
-}
-
-struct Cell {
-    cells: Arc<Cells>,
-    index: usize,
+#[derive(Default)]
+struct Marking {
+    is_destroyed: bool,
+    cell: Option<Arc<Cell>>,
+    /// The bytes whose reuse waits for a mark that has not been written.
+    unmarked_bytes: u64,
 }
 
 /// A handle, with the context and the thread that the default streams need to be told apart.
@@ -174,13 +151,23 @@ impl Stream {
 
     /// A mark after all that has been queued, if the calling thread can reach the stream and it is not being captured.
     pub fn mark(&self) -> Option<Mark> {
-        static TICKETS: AtomicU64 = AtomicU64::new(1);
-        let cell = Arc::clone(self.cell.as_ref()?);
-        // Whichever thread's write is seen, a ticket this high was drawn after the caller's work was queued.
-        let ticket = TICKETS.fetch_add(1, Ordering::AcqRel);
-        let address = cell.cells.device_address + (cell.index * size_of::<u64>()) as u64;
-        self.with_handle(|handle| cuda!(cuStreamWriteValue64_v2(handle, address, ticket, 0)))?.ok()?;
-        Some(Mark { cell, ticket })
+        self.with_handle(|handle, marking| {
+            let mark = Mark::draw(marking.cell.as_ref()?);
+            let (address, ticket) = mark.store();
+            marking.unmarked_bytes = 0;
+            cuda!(cuStreamWriteValue64_v2(handle, address, ticket, 0)).ok().map(|()| mark)
+        })?
+    }
+
+    /// Like [`Stream::fence`], for freeing some bytes. Small frees share one write, which costs more than they do.
+    pub fn fence_for(&self, bytes: u64) -> Fence {
+        let mut marking = self.marking.lock();
+        marking.unmarked_bytes += bytes.max(BYTES_FOR_A_MARK / FREES_FOR_A_MARK);
+        if marking.unmarked_bytes >= BYTES_FOR_A_MARK {
+            drop(marking);
+            return self.fence();
+        }
+        Fence { mark: marking.cell.as_ref().map(Mark::draw), point: self.order.enqueue() }
     }
 
     /// Adds an operation that ends when all that has been queued has, with a mark if there can be one.
@@ -191,20 +178,20 @@ impl Stream {
 
     /// Whether the stream still has work, if the driver can be asked.
     pub fn is_busy(&self) -> Option<bool> {
-        self.with_handle(|handle| cuda!(cuStreamQuery(handle)) == Err(CUresult::NOT_READY))
+        self.with_handle(|handle, _| cuda!(cuStreamQuery(handle)) == Err(CUresult::NOT_READY))
     }
 
-    fn with_handle<T>(&self, action: impl FnOnce(CUstream) -> T) -> Option<T> {
-        let exists = self.exists.lock();
+    fn with_handle<T>(&self, action: impl FnOnce(CUstream, &mut Marking) -> T) -> Option<T> {
+        let mut marking = self.marking.lock();
         let Key(handle, _, owner) = self.key;
-        if !*exists || (handle == CUstream::PER_THREAD && owner != thread()) {
+        if marking.is_destroyed || (handle == CUstream::PER_THREAD && owner != thread()) {
             return None;
         }
         let _entered = self.context.enter();
         // The legacy stream answers with an error while a stream that it would wait for is being captured.
         let mut status = CU_STREAM_CAPTURE_STATUS_NONE;
         let is_free = open_captures() == 0 || cuda!(cuStreamIsCapturing(handle, &raw mut status)).is_ok();
-        (is_free && status == CU_STREAM_CAPTURE_STATUS_NONE).then(|| action(handle))
+        (is_free && status == CU_STREAM_CAPTURE_STATUS_NONE).then(|| action(handle, &mut marking))
     }
 
     fn open(key: Key) -> Status<Arc<Self>> {
@@ -225,57 +212,14 @@ impl Stream {
         } else {
             context.timeline.stream(flags & CU_STREAM_NON_BLOCKING == 0)
         };
-        let cell =
-            context.cells.free.lock().pop().map(|index| Arc::new(Cell { cells: Arc::clone(&context.cells), index }));
+        let marking = Mutex::new(Marking { cell: context.cells.take(), ..Marking::default() });
         let (lookers, is_origin) = Default::default();
-        let stream = Self { handle, context, order, lookers, key, is_origin, cell, exists: Mutex::new(true) };
+        let stream = Self { handle, context, order, lookers, key, is_origin, marking };
         let mut streams = STREAMS.write();
         if handle != CUstream::LEGACY || !streams.is_empty() {
             note_several();
         }
         Ok(Arc::clone(streams.entry(key).or_insert_with(|| Arc::new(stream))))
-    }
-}
-
-impl Mark {
-    /// Whether all that was queued before it has ended.
-    pub fn is_reached(&self) -> bool {
-        self.cell.cells.words[self.cell.index].load(Ordering::Acquire) >= self.ticket
-    }
-}
-
-impl Fence {
-    /// Whether the operation is known to have ended.
-    pub fn has_passed(&self) -> bool {
-        self.point.is_complete() || self.mark.as_ref().is_some_and(Mark::is_reached)
-    }
-}
-
-impl capsan_heap::Fence for Fences {
-    fn passed(&self) -> bool {
-        self.0.iter().all(Fence::has_passed)
-    }
-
-    fn wait(&self) {
-        while !self.passed() && context::all().iter().all(|context| context.usable().is_ok()) {
-            if self.0.iter().any(|fence| fence.mark.is_none() && !fence.has_passed()) {
-                context::all().iter().for_each(|context| _ = crate::wait::for_context(context));
-            }
-            std::thread::sleep(std::time::Duration::from_micros(100));
-        }
-    }
-}
-
-impl Cells {
-    /// Cells in `words`, which the device reaches at `device_address`.
-    pub fn new(words: &'static [AtomicU64], device_address: u64) -> Self {
-        Self { words, device_address, free: Mutex::new((0..words.len()).rev().collect()) }
-    }
-}
-
-impl Drop for Cell {
-    fn drop(&mut self) {
-        self.cells.free.lock().push(self.index);
     }
 }
 
@@ -292,7 +236,7 @@ impl Drop for ThreadEnd {
 fn retire(chosen: impl Fn(&Stream) -> bool) {
     let retired: Vec<_> = STREAMS.write().extract_if(|_, stream| chosen(stream)).collect();
     for (_, stream) in &retired {
-        *stream.exists.lock() = false;
+        *stream.marking.lock() = Marking { is_destroyed: true, ..Marking::default() };
         set_origin(stream, false);
     }
     if !retired.is_empty() {

@@ -73,14 +73,19 @@ hooks! { call, forward;
 
 /// Waits for a context on capsan's own account. During a capture it cannot, and gives that capture's error.
 pub fn for_context(context: &Arc<Context>) -> Status {
-    let clock = context.timeline.snapshot();
-    if clock.is_complete() {
+    if context.is_idle() {
         faults::drain(context);
         return context.usable();
     }
+    for_everything(context)
+}
+
+/// Like [`for_context`], but also waits for work that capsan has not seen, such as a ray tracer's launches.
+pub fn for_everything(context: &Arc<Context>) -> Status {
     if context::capturing() {
         return Err(CUresult::STREAM_CAPTURE_UNSUPPORTED);
     }
+    let clock = context.timeline.snapshot();
     let _entered = context.enter();
     waiting(context, &clock, || cuda!(cuCtxSynchronize()).inspect_err(|&error| faults::notice(error)))
 }

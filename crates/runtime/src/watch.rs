@@ -2,6 +2,7 @@
 //!
 //! A stopped load gives zero and a stopped store is lost, so a kernel that has faulted may wait for ever.
 
+use std::sync::LazyLock;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
@@ -16,10 +17,18 @@ const SLOW_ROUND: u32 = 25;
 /// How long a launch may go on after a fault with no sign of progress.
 const PATIENCE_SECONDS: u64 = 10;
 
+unsafe extern "C" {
+    static stdout: *mut libc::FILE;
+}
+
+/// How long a kernel that may be stuck is given.
+pub fn patience() -> Duration {
+    static SECONDS: LazyLock<Option<u64>> = LazyLock::new(|| std::env::var("CAPSAN_STALL_SECONDS").ok()?.parse().ok());
+    Duration::from_secs(SECONDS.unwrap_or(PATIENCE_SECONDS))
+}
+
 /// The thread's body.
 pub fn run() {
-    let patience = std::env::var("CAPSAN_STALL_SECONDS").ok().and_then(|seconds| seconds.parse().ok());
-    let patience = Duration::from_secs(patience.unwrap_or(PATIENCE_SECONDS));
     for round in (0..SLOW_ROUND).cycle() {
         std::thread::sleep(PERIOD);
         let watch = || {
@@ -28,7 +37,7 @@ pub fn run() {
                 memory::judge_overtaken(&context);
                 if round == 0 {
                     faults::drain_thoroughly(&context);
-                    end_if_stalled(&context, patience);
+                    end_if_stalled(&context);
                 }
             }
             if round == 0 {
@@ -42,7 +51,7 @@ pub fn run() {
     }
 }
 
-fn end_if_stalled(context: &Context, patience: Duration) {
+fn end_if_stalled(context: &Context) {
     let Some((entry, since)) = context.faults.suspect.lock().clone() else { return };
     let is_waited_for = || context.waiters.load(Ordering::Relaxed) > 0;
     let later = crate::launch::entries(|later| {
@@ -54,10 +63,13 @@ fn end_if_stalled(context: &Context, patience: Duration) {
         context.faults.suspect.lock().take_if(|(_, unchanged)| *unchanged == since);
     } else if faults::count_threads(context) || !is_busy.unwrap_or_else(is_waited_for) {
         context.faults.suspect.lock().iter_mut().for_each(|(_, since)| *since = Instant::now());
-    } else if since.elapsed() >= patience {
-        report::warning(Warning::Stalled { launch: entry.launch.describe(), seconds: patience.as_secs() });
+    } else if since.elapsed() >= patience() {
+        report::warning(Warning::Stalled { launch: entry.launch.describe(), seconds: patience().as_secs() });
         report::heap_facts();
-        // SAFETY: it ends the process. No call can end one kernel, and exit handlers would wait for this one.
-        unsafe { libc::_exit(1) };
+        // SAFETY: `stdout` is the C library's. No call can end one kernel, and exit handlers would wait for this one.
+        unsafe {
+            libc::fflush(stdout);
+            libc::_exit(1);
+        }
     }
 }

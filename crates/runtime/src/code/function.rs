@@ -17,11 +17,13 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use super::module::{self, Handle, Module};
 use super::program::{EAGER_KERNELS, Identity};
 use super::twins::Twins;
+use super::waiting;
 use crate::context::{self, Context};
 use crate::driver::Status;
 use crate::hook::Forward;
 use crate::report;
 
+const SMALL_MODULE_KERNELS: usize = 8;
 /// Stands for `cuFuncSetCacheConfig` among the attributes. The driver has no way to read it back.
 pub const CACHE_CONFIG: u32 = u32::MAX;
 
@@ -42,6 +44,8 @@ pub struct Function {
 pub struct Instance {
     /// How it runs.
     pub plan: Plan,
+    /// Whether its twin could not be loaded just now, so that the next launch should ask again.
+    pub is_provisional: bool,
 }
 
 /// How a kernel runs.
@@ -113,7 +117,17 @@ hooks! { call, forward;
 pub fn instance(handle: usize, context: &Arc<Context>) -> Arc<Instance> {
     let (function, owner) = get(handle);
     let slot = Arc::clone(function.instances.lock().entry(context.handle).or_default());
-    let mut is_first_of_module = false;
+    let needs_loading = |module: &Arc<Module>| module.whole.is_none() && module.program(context.arch).is_ok();
+    if slot.get().is_none()
+        && function.module.as_ref().is_some_and(needs_loading)
+        && let Err(gap) = waiting::until_loading_is_safe(context)
+    {
+        return Arc::new(Instance {
+            plan: Plan::Unchecked(Unchecked::new(&function, None, gap)),
+            is_provisional: true,
+        });
+    }
+    let (mut is_first_of_module, mut may_wait) = (false, false);
     let instance = Arc::clone(slot.get_or_init(|| {
         let _entered = context.enter();
         let original =
@@ -131,15 +145,19 @@ pub fn instance(handle: usize, context: &Arc<Context>) -> Arc<Instance> {
             let original = original.map_err(refused)?;
             is_first_of_module = module.prepare(context, &program).map_err(refused)?;
             Twins::load(&function, module, program, original, context)
+                .inspect(|twins| may_wait = twins.general.identity.may_wait)
         };
         let plan =
             checked().map_or_else(|gap| Plan::Unchecked(Unchecked::new(&function, original.ok(), gap)), Plan::Checked);
-        Arc::new(Instance { plan })
+        Arc::new(Instance { plan, is_provisional: false })
     }));
-    if let (true, Some(module)) = (is_first_of_module, &function.module)
-        && query!(cuModuleGetLoadingMode()) == Ok(CU_MODULE_EAGER_LOADING)
-    {
-        prepare_module(module, context);
+    if let Some(module) = &function.module {
+        if is_first_of_module && query!(cuModuleGetLoadingMode()) == Ok(CU_MODULE_EAGER_LOADING) {
+            prepare_module(module, context, EAGER_KERNELS);
+        } else if may_wait {
+            // What it waits for may be a kernel beside it.
+            prepare_module(module, context, SMALL_MODULE_KERNELS);
+        }
     }
     instance
 }
@@ -274,9 +292,11 @@ fn prepare(handle: usize) {
     }
 }
 
-fn prepare_module(module: &Module, context: &Arc<Context>) {
+/// Loads the twins of a library that has at most `most` kernels, or of as many as are known by name.
+fn prepare_module(module: &Module, context: &Arc<Context>, most: usize) {
     let (Handle::Library(library), Ok(program)) = (module.handle, module.program(context.arch)) else { return };
-    for name in program.summary.first_kernels.iter().filter_map(|name| CString::new(&**name).ok()) {
+    let names = Some(&program.summary.first_kernels).filter(|names| names.len() <= most);
+    for name in names.into_iter().flatten().filter_map(|name| CString::new(&**name).ok()) {
         if let Ok(CUkernel(handle)) = query!(cuLibraryGetKernel(library, name.as_ptr())) {
             register(handle, CUcontext::NULL, module.handle, &name);
             instance(handle, context);

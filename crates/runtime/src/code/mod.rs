@@ -12,6 +12,7 @@ mod module;
 mod program;
 mod ranges;
 mod twins;
+mod waiting;
 
 pub use self::better::{Slot, Wanted, improvements, load_compiled};
 pub use self::function::{Instance, Plan, Unchecked, instance, is_replaced, owner, unchecked};

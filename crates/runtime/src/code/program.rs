@@ -61,6 +61,8 @@ pub struct Identity {
     pub number: u32,
     /// Its tables, unless it is unchecked.
     pub tables: Option<(&'static Twin, &'static Kernel)>,
+    /// Whether it could wait for another kernel, for its own other blocks, or for the host.
+    pub may_wait: bool,
     /// The number of the last launch in which it faulted.
     pub last_fault: AtomicU64,
 }
@@ -204,7 +206,10 @@ impl Identities {
         kernels: impl Iterator<Item = (String, Option<(&'static Twin, &'static Kernel)>)>,
     ) -> &'static [Identity] {
         let numbered = kernels.zip(self.by_number.len() as u32..);
-        let kernels = numbered.map(|((name, tables), number)| Identity { name, number, tables, last_fault: 0.into() });
+        let kernels = numbered.map(|((name, tables), number)| {
+            let may_wait = tables.is_none_or(|(twin, _)| twin.sites.iter().any(|site| can_poll(&site.instruction)));
+            Identity { name, number, tables, may_wait, last_fault: 0.into() }
+        });
         let kernels: &'static [Identity] = kernels.collect::<Vec<_>>().leak();
         self.by_number.extend(kernels);
         self.by_key.insert(key, kernels);
@@ -234,6 +239,15 @@ fn place(image: &Image, arch: Arch) -> Option<Key> {
     let address = Some(image.bytes()).filter(|bytes| bytes.len() >= LARGE_IMAGE_BYTES)?.as_ptr() as usize;
     let binary = Binary::at(address).filter(|binary| binary.read_only)?;
     Some(cache::key(&("place", binary.build_id()?, binary.stamp()?, address - binary.bias, arch.0), []))
+}
+
+/// Whether an instruction can see a value change while its kernel runs.
+fn can_poll(instruction: &str) -> bool {
+    let mut words = instruction.split('.');
+    let opcode = words.next();
+    let is_shared = instruction.contains(".shared");
+    let is_fresh = |word| matches!(word, "volatile" | "acquire" | "relaxed" | "mmio" | "cv" | "cg");
+    !is_shared && (opcode == Some("atom") || (opcode == Some("ld") && words.any(is_fresh)))
 }
 
 fn gap(error: Error) -> Gap {

@@ -21,6 +21,8 @@ use crate::context::Context;
 use crate::launch::{self, Proofs, Removal, removal};
 use crate::{limits, memory, report};
 
+/// Each thread is given its registers in steps of this many.
+const REGISTER_STEP: u32 = 8;
 /// The attributes that a program can set.
 const SETTABLE: [u32; 7] = [
     CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
@@ -181,7 +183,7 @@ impl Twins {
 
     /// Sees to it that as many blocks of the twin are resident as of the original.
     pub fn keep_occupancy(&self, threads: i32, shared: usize) {
-        if self.is_whole() || self.tight.get().is_some() {
+        if self.is_whole() || self.is_tight() || !self.general.identity.may_wait {
             return;
         }
         self.mind_occupancy();
@@ -248,8 +250,10 @@ impl Twins {
     }
 
     fn load_now(&self, mut options: Options, is_tight: bool) -> Result<Loaded, Gap> {
+        super::waiting::until_loading_is_safe(&self.context)?;
         if is_tight {
-            options.max_registers = attribute(self.original, CU_FUNC_ATTRIBUTE_NUM_REGS).map(i32::cast_unsigned);
+            options.max_registers = attribute(self.original, CU_FUNC_ATTRIBUTE_NUM_REGS)
+                .map(|count| count.cast_unsigned().next_multiple_of(REGISTER_STEP).clamp(3 * REGISTER_STEP, 255));
         }
         let name = &self.general.identity.name;
         program::announced(name, || self.load_built(&self.program.build(Some(name), &options)?, None))

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use capsan_cuda_abi::*;
 use capsan_events::{Check, Finding, Kind};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::binding::{self, BoundCopy, BoundKernel};
@@ -14,11 +14,12 @@ use super::walk::{self, Place};
 use crate::code::{self, Plan};
 use crate::context::Context;
 use crate::driver::Status;
+use crate::fence::{Fence, Mark};
 use crate::hook::Forward;
 use crate::launch::{self, Entry, Given, Launch, Launcher};
 use crate::memory::{self, Evidence, Found, Moment, Object, Origin, Side, Use};
 use crate::stack::StackId;
-use crate::stream::{self, Fence, Mark, Stream};
+use crate::stream::{self, Stream};
 use crate::{report, wait};
 
 struct Executable {
@@ -60,8 +61,8 @@ struct Graphs {
     orphans: Vec<CUgraph>,
 }
 
-static GRAPHS: Mutex<Graphs> =
-    Mutex::new(Graphs { executables: FxHashMap::with_hasher(FxBuildHasher), orphans: Vec::new() });
+static GRAPHS: RwLock<Graphs> =
+    RwLock::new(Graphs { executables: FxHashMap::with_hasher(FxBuildHasher), orphans: Vec::new() });
 
 /// Instantiates a graph with `make`.
 pub fn instantiate(graph: CUgraph, flags: u64, make: impl FnOnce() -> Status<CUgraphExec>) -> Status {
@@ -71,7 +72,7 @@ pub fn instantiate(graph: CUgraph, flags: u64, make: impl FnOnce() -> Status<CUg
     let handle = with_twins_in_place(&mut nodes, |_, node| is_device_launched || node.place.within.is_some(), make)?;
     let mut executable = Executable { handle, is_device_launched, nodes, summary: None, launcher: Launcher::default() };
     executable.summary = Some(executable.refresh());
-    GRAPHS.lock().executables.insert(handle, (Arc::new(Mutex::new(executable)), graph));
+    GRAPHS.write().executables.insert(handle, (Arc::new(Mutex::new(executable)), graph));
     Ok(())
 }
 
@@ -83,7 +84,7 @@ pub fn update(handle: CUgraphExec, within: Option<CUgraphNode>, graph: CUgraph, 
         executable.nodes.iter_mut().filter(|node| within.is_none() || node.place.within == within).collect();
     if !old.iter().map(|node| node.place.kind).eq(places.iter().map(|place| place.kind)) {
         // The driver will refuse. If it does not, the nodes can no longer be told apart, and so run as they are.
-        return forward().inspect(|()| _ = GRAPHS.lock().executables.remove(&handle));
+        return forward().inspect(|()| _ = GRAPHS.write().executables.remove(&handle));
     }
     let mut new: Vec<_> = places.into_iter().map(Node::read).collect();
     let in_place = |index: usize, _: &Node| executable.is_device_launched || !is_addressable(old[index].place);
@@ -112,6 +113,15 @@ pub fn set_copy(call: &'static str, handle: CUgraphExec, node: CUgraphNode, side
     change(handle, node, |node| node.work = Work::Copy(BoundCopy::new(call, sides)));
 }
 
+/// Notes that the program has given one node another event.
+pub fn set_event(handle: CUgraphExec, node: CUgraphNode, event: CUevent) {
+    change(handle, node, |node| {
+        if let Work::Await(old) | Work::Record(old) = &mut node.work {
+            *old = event;
+        }
+    });
+}
+
 /// Notes that the program has enabled or disabled a node.
 pub fn set_enabled(handle: CUgraphExec, node: CUgraphNode, is_enabled: bool) {
     change(handle, node, |node| (node.is_enabled, node.is_stopped) = (is_enabled, false));
@@ -136,10 +146,10 @@ pub fn launch(handle: CUgraphExec, stream: CUstream, forward: impl Forward) -> S
 /// Destroys an executable graph, and its source if the program has done with that too.
 pub fn destroy(handle: CUgraphExec, forward: impl Forward) -> Status {
     crate::faults::drain_all();
-    let removed = GRAPHS.lock().executables.remove(&handle);
+    let removed = GRAPHS.write().executables.remove(&handle);
     let status = forward();
     if let Some((_, source)) = removed
-        && GRAPHS.lock().orphans.extract_if(.., |orphan| *orphan == source).count() > 0
+        && GRAPHS.write().orphans.extract_if(.., |orphan| *orphan == source).count() > 0
     {
         let _ = destroy_graph(source);
     }
@@ -148,7 +158,7 @@ pub fn destroy(handle: CUgraphExec, forward: impl Forward) -> Status {
 
 /// Destroys a graph, once no executable graph needs its nodes.
 pub fn destroy_graph(graph: CUgraph) -> Status {
-    let mut graphs = GRAPHS.lock();
+    let mut graphs = GRAPHS.write();
     if graphs.orphans.contains(&graph) {
         return Err(CUresult::INVALID_VALUE);
     }
@@ -184,7 +194,7 @@ pub fn context_ended(context: &Context) {
     for executable in all() {
         let executable = executable.lock();
         if executable.nodes.iter().any(is_in_it) {
-            let graphs = &mut *GRAPHS.lock();
+            let graphs = &mut *GRAPHS.write();
             let source = graphs.executables.remove(&executable.handle).map(|(_, source)| source);
             graphs.orphans.retain(|&orphan| Some(orphan) != source);
         }
@@ -306,7 +316,9 @@ impl Executable {
                 summary.notable.push(index);
             }
             let mut note_use = |which: usize, object: &Object| {
-                uses.insert(object.history().generation, (object.clone(), index, which));
+                if !object.is_forgotten() {
+                    uses.insert(object.history().generation, (object.clone(), index, which));
+                }
             };
             match &mut node.work {
                 Work::Kernel(kernel) => {
@@ -439,9 +451,9 @@ fn change(handle: CUgraphExec, node: CUgraphNode, change: impl FnOnce(&mut Node)
 }
 
 fn get(handle: CUgraphExec) -> Option<Arc<Mutex<Executable>>> {
-    GRAPHS.lock().executables.get(&handle).map(|(executable, _)| Arc::clone(executable))
+    GRAPHS.read().executables.get(&handle).map(|(executable, _)| Arc::clone(executable))
 }
 
 fn all() -> Vec<Arc<Mutex<Executable>>> {
-    GRAPHS.lock().executables.values().map(|(executable, _)| Arc::clone(executable)).collect()
+    GRAPHS.read().executables.values().map(|(executable, _)| Arc::clone(executable)).collect()
 }

@@ -107,6 +107,10 @@ hooks! { call, forward;
         given => with_node(given, forward, |given| real().cuGraphExecNodeSetParams(target, node, given))
             .map(|()| given.into_iter().for_each(|given| set_in_executable(call.name, target, node, given))),
     };
+    cuGraphExecEventRecordNodeSetEvent(target: CUgraphExec, node: CUgraphNode, event: CUevent)
+        => forward().map(|()| executable::set_event(target, node, event));
+    cuGraphExecEventWaitNodeSetEvent(target: CUgraphExec, node: CUgraphNode, event: CUevent)
+        => forward().map(|()| executable::set_event(target, node, event));
     cuGraphNodeSetEnabled(target: CUgraphExec, node: CUgraphNode, enabled: u32)
         => forward().map(|()| executable::set_enabled(target, node, enabled != 0));
     cuGraphLaunch | cuGraphLaunch_ptsz(target: CUgraphExec, stream: CUstream) => executable::launch(target, call.stream(stream), forward);
@@ -208,6 +212,9 @@ unsafe fn set_in_executable(call: &'static str, target: CUgraphExec, node: CUgra
     // SAFETY: each field is read only for its own kind of node.
     unsafe {
         match given.type_ {
+            CU_GRAPH_NODE_TYPE_WAIT_EVENT | CU_GRAPH_NODE_TYPE_EVENT_RECORD => {
+                executable::set_event(target, node, given.params.eventWait.event)
+            }
             CU_GRAPH_NODE_TYPE_KERNEL => executable::set_kernel(target, node, &given.params.kernel),
             CU_GRAPH_NODE_TYPE_MEMCPY => {
                 executable::set_copy(call, target, node, &memory::sides_of_copy(&given.params.memcpy.copyParams))

@@ -154,11 +154,11 @@ impl Node {
     /// Follows objects that have been replaced, and adds those that the node depends on to `watched`.
     pub fn watch(&mut self, watched: &mut FxHashMap<u64, Watched>) {
         let mut watch = |object: &Object| {
+            // Nothing more can happen to an object that has been forgotten.
             let holder = object.is_forgotten().then(|| holder(object)).flatten();
-            for object in std::iter::once(object).chain(&holder) {
-                let state = || Watched(object.clone(), object.capability(), object.is_forgotten());
-                watched.entry(object.history().generation).or_insert_with(state);
-            }
+            let object = holder.as_ref().unwrap_or(object);
+            let state = || Watched(object.clone(), object.capability(), object.is_forgotten());
+            watched.entry(object.history().generation).or_insert_with(state);
         };
         match &mut self.work {
             Work::Kernel(kernel) => {

@@ -8,8 +8,9 @@ use capsan_instrument::Action;
 use parking_lot::Mutex;
 
 use crate::code::Identity;
+use crate::fence::Fence;
 use crate::stack::StackId;
-use crate::stream::{Fence, Stream};
+use crate::stream::Stream;
 
 /// Several times what a stream can have queued.
 const ENTRIES: usize = 1 << 13;

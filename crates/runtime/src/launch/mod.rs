@@ -26,11 +26,12 @@ pub use self::scan::{before_unchecked, warn_of_freed};
 pub use self::tensor_map::{report_freed_tensor, tensors_in};
 use crate::code::{self, Instance, Loaded, Plan, Twins, Unchecked};
 use crate::driver::{Status, real};
+use crate::fence::Fence;
 use crate::hook::{Call, Forward, Hook, with_local};
 use crate::memory::{self, Evidence, Use};
 use crate::stack::StackId;
-use crate::stream::{self, Fence, Stream};
-use crate::{context, graph, limits, report, wait};
+use crate::stream::{self, Stream};
+use crate::{context, faults, graph, limits, report, wait};
 
 /// This module's entry points.
 pub const ALL_HOOKS: &[&[Hook]] = &[HOOKS, tensor_map::HOOKS];
@@ -97,7 +98,7 @@ pub fn before_twin(stream: &Arc<Stream>, allocates: bool, looks_up: bool) -> Sta
 #[inline]
 pub fn block_if_asked(stream: &Stream) {
     if report::settings().blocking_launches
-        && wait::for_stream(stream).inspect_err(|&error| crate::faults::notice(error)).is_ok()
+        && wait::for_stream(stream).inspect_err(|&error| faults::notice(error)).is_ok()
     {
         memory::check_canaries(crate::heap::Canaries::All);
     }
@@ -120,13 +121,21 @@ unsafe fn launch(
     let (Ok(stream), false) = (stream::get(config.hStream), function.is_null()) else {
         return forward().inspect(|()| count_unseen(function, config.hStream, "capsan could not set up its context"));
     };
+    // A storm of faulting launches would otherwise fill the ring.
+    faults::drain(&stream.context);
     let request = Request { function, config, given, is_cooperative, stack: StackId::capture() };
     with_local(&LOCAL, |Local { epoch, instances, arguments, launcher }| {
         if std::mem::replace(epoch, context::epoch()) != *epoch {
             instances.clear();
         }
+        let key = (function, stream.context.handle);
         let instance = instances
-            .entry((function, stream.context.handle))
+            .entry(key)
+            .and_modify(|known| {
+                if known.is_provisional {
+                    *known = code::instance(function.0, &stream.context);
+                }
+            })
             .or_insert_with(|| code::instance(function.0, &stream.context));
         if stream.is_capturing() {
             return capture(&request, instance, &stream, arguments, forward);

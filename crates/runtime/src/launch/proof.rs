@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use super::Launch;
 use crate::code::Identity;
 use crate::context::Context;
-use crate::stream::Mark;
+use crate::fence::Mark;
 
 /// How many keys a kernel keeps. When there are more it starts afresh.
 const MOST_KEYS: usize = 1024;

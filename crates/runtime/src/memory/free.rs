@@ -12,8 +12,9 @@ use super::object::{Moment, Object, Origin};
 use super::table::{self, Found};
 use super::{allocate, held, uses};
 use crate::driver::Status;
+use crate::fence::{Fence, Fences};
 use crate::hook::Forward;
-use crate::stream::{self, Fence, Fences, Stream};
+use crate::stream::{self, Stream};
 use crate::{context, faults, heap, launch, report, wait};
 
 /// How long a free waits for launches that other threads are in the middle of, if it waits for the device anyway.
@@ -116,10 +117,10 @@ fn in_stream(object: &Object, stream: &Stream) -> Status {
     let queue = fences.is_empty().then(|| stream.order.id());
     if let (Object::Heap(allocation), Some(heap)) = (object, super::heap()) {
         heap::kill_header(heap, allocation, stream.handle);
-        fences.push(stream.fence());
-        heap.retire(allocation, Some(Hold { fence: Arc::new(Fences(fences)), queue }));
+        fences.push(stream.fence_for(object.size()));
+        heap.retire(allocation, Some(Hold { fence: Fences::new(fences), queue }));
     } else {
-        fences.push(stream.fence());
+        fences.push(stream.fence_for(object.size()));
         release(object, fences, false);
     }
     stream.context.usable()
@@ -137,7 +138,11 @@ fn waited(object: &Object) -> Status {
         }
         Err(CUresult::STREAM_CAPTURE_UNSUPPORTED) => {
             let streams = super::users(object).into_iter().flat_map(|context| stream::of(&context));
-            release(object, streams.map(|stream| stream.fence()).collect(), false);
+            release(
+                object,
+                streams.filter(|stream| !stream.order.snapshot().is_complete()).map(|stream| stream.fence()).collect(),
+                false,
+            );
             Ok(())
         }
         failed => failed,
@@ -147,12 +152,9 @@ fn waited(object: &Object) -> Status {
 fn release(object: &Object, fences: Vec<Fence>, may_wait: bool) {
     match (object, super::heap()) {
         (Object::Heap(allocation), Some(heap)) => {
-            heap.retire(
-                allocation,
-                (!fences.is_empty()).then(|| Hold { fence: Arc::new(Fences(fences)), queue: None }),
-            );
+            heap.retire(allocation, (!fences.is_empty()).then(|| Hold { fence: Fences::new(fences), queue: None }));
         }
-        (Object::Range(range), _) => held::quarantine(range, Fences(fences), may_wait),
+        (Object::Range(range), _) => held::quarantine(range, Fences::new(fences), may_wait),
         (Object::Heap(_), None) => {}
     }
 }

@@ -12,13 +12,13 @@ use parking_lot::Mutex;
 use super::object::{Origin, Range};
 use super::table;
 use crate::context::{self, Context};
+use crate::fence::Fences;
 use crate::report;
-use crate::stream::Fences;
 
 /// What a small allocation counts as, so that the number of them is bounded too.
 const LEAST_BYTES: u64 = 16 << 10;
 
-type Held = (Arc<Range>, Fences);
+type Held = (Arc<Range>, Arc<Fences>);
 
 struct State {
     quarantine: Quarantine<Held>,
@@ -58,7 +58,7 @@ pub fn count_allocation(range: &Range) {
 }
 
 /// Keeps a freed range from the driver, at least until `fences` have passed.
-pub fn quarantine(range: &Arc<Range>, fences: Fences, may_wait: bool) {
+pub fn quarantine(range: &Arc<Range>, fences: Arc<Fences>, may_wait: bool) {
     {
         let state = &mut *STATE.lock();
         let size = range.capability().length();
@@ -97,9 +97,9 @@ pub fn release_all() -> bool {
         state.integrate();
         let all = state.quarantine.drain();
         state.evict(all);
-        state.evicted.iter().map(|(_, fences)| Fences(fences.0.clone())).collect()
+        state.evicted.iter().map(|(_, fences)| Arc::clone(fences)).collect()
     };
-    waits.iter().for_each(Fences::wait);
+    waits.iter().for_each(|fences| fences.wait());
     let released = release_evicted(true);
     context::all().iter().for_each(|context| _ = cuda!(cuStreamSynchronize(context.side)));
     released

@@ -121,7 +121,7 @@ pub fn context_ended(context: &Context) {
 
 /// Waits for every context whose kernels can reach an object.
 fn wait_for_users(object: &Object) -> Status {
-    users(object).iter().try_for_each(wait::for_context)
+    users(object).iter().try_for_each(wait::for_everything)
 }
 
 fn users(object: &Object) -> Vec<Arc<Context>> {

@@ -17,13 +17,13 @@ use super::object::{Origin, Range};
 use super::table::{self, Journal};
 use crate::context::{self, Context};
 use crate::driver::Status;
+use crate::fence::Fence;
 use crate::heap;
-use crate::stream::{Fence, Stream};
+use crate::stream::Stream;
 
-/// How long one launch waits for earlier kernels, so that a pointer freed since then is caught.
-const LONGEST_WAIT: Duration = Duration::from_millis(50);
-/// The microseconds that all launches together may still wait so. Waiting stops the host from running ahead.
-static WAITING_ALLOWANCE: AtomicU64 = AtomicU64::new(250_000);
+/// The microseconds that launches may still spend waiting for earlier kernels, so that a pointer freed since then is
+/// caught. It is limited because waiting stops the host from running ahead.
+static WAITING_ALLOWANCE: AtomicU64 = AtomicU64::new(500_000);
 
 /// The streams that may have unfinished kernels that look pointers up.
 static LOOKING: Mutex<Vec<Arc<Stream>>> = Mutex::new(Vec::new());
@@ -111,6 +111,9 @@ impl Lookers {
         };
         if !was_listed {
             let mut looking = LOOKING.lock();
+            if looking.len() == looking.capacity() {
+                looking.retain(|other| other.lookers.oldest().is_some());
+            }
             looking.push(Arc::clone(stream));
             ANY_LOOKING.store(true, Ordering::SeqCst);
         }
@@ -146,7 +149,7 @@ fn horizon() -> u64 {
 
 fn let_lingering_end() {
     let started = Instant::now();
-    let patience = LONGEST_WAIT.min(Duration::from_micros(WAITING_ALLOWANCE.load(Ordering::Relaxed)));
+    let patience = Duration::from_micros(WAITING_ALLOWANCE.load(Ordering::Relaxed));
     loop {
         let mut journal = table::journal();
         let (before, horizon) = (journal.lingering.len(), horizon());

@@ -13,8 +13,9 @@ use parking_lot::Mutex;
 
 use super::object::{Moment, Object};
 use crate::context::Context;
+use crate::fence::Fence;
 use crate::launch::Launch;
-use crate::stream::{self, Fence, Stream};
+use crate::stream::{self, Stream};
 use crate::{faults, report};
 
 /// The words of one context. Each half is cleared when the other is full.
