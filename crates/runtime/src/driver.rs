@@ -1,5 +1,6 @@
 //! The real driver.
 
+use std::ffi::{CStr, CString};
 use std::sync::LazyLock;
 
 use capsan_cuda_abi::*;
@@ -29,18 +30,14 @@ macro_rules! query {
 
 /// The entry points of the driver behind this library.
 pub fn real() -> &'static Driver {
-    static DRIVER: LazyLock<Driver> = LazyLock::new(|| {
-        // SAFETY: this library depends on that one, so it is loaded and stays so. Its symbols are the driver API.
-        unsafe {
-            let library = libc::dlopen(c"libcapsan-driver.so".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-            let driver =
-                Driver::load(|name| if library.is_null() { library } else { libc::dlsym(library, name.as_ptr()) });
-            // An older driver lacks some names, and the program must not find that error.
-            libc::dlerror();
-            driver
-        }
-    });
+    // SAFETY: the driver stays loaded, and its symbols are the driver API.
+    static DRIVER: LazyLock<Driver> = LazyLock::new(|| unsafe { Driver::load(look_up) });
     &DRIVER
+}
+
+/// The address of one of the driver's symbols.
+pub fn symbol(name: &str) -> Option<usize> {
+    Some(look_up(&CString::new(name).ok()?) as usize).filter(|&address| address != 0)
 }
 
 /// Every device that the process can see.
@@ -64,4 +61,21 @@ pub fn list<T: Clone + Default>(mut ask: impl FnMut(*mut T, &mut usize) -> Statu
         ask(items.as_mut_ptr(), &mut count)?;
     }
     Ok(items)
+}
+
+fn look_up(name: &CStr) -> *mut c_void {
+    // SAFETY: this library depends on that one, so it is loaded already.
+    static LIBRARY: LazyLock<usize> =
+        LazyLock::new(
+            || unsafe { libc::dlopen(c"libcapsan-driver.so".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) } as usize
+        );
+    if *LIBRARY == 0 {
+        return std::ptr::null_mut();
+    }
+    // SAFETY: the handle is open. An older driver lacks some names, and the program must not find that error.
+    unsafe {
+        let address = libc::dlsym(*LIBRARY as *mut c_void, name.as_ptr());
+        libc::dlerror();
+        address
+    }
 }

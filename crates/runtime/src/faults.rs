@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Instant;
 
 use capsan_capability::device::{self, FaultRecord, FaultRing, RING_RECORDS, SEEN_ENTRIES, Seen};
+use capsan_capability::extent;
 use capsan_cuda_abi::*;
 use capsan_events::{self as events, Check, Event, Finding, Kind, SourceFrame, Storage, Token, Warning};
 use parking_lot::Mutex;
@@ -338,7 +339,12 @@ fn add_object(finding: &mut Finding, context: &Context, bound: Vec<Object>) {
         None => {
             if let Some(block) = limits::malloc_block(context, seen.base) {
                 seen.storage = Storage::DeviceHeap;
-                *if seen.live { &mut seen.allocated } else { &mut seen.freed } = device_call(&block);
+                // An entry records only the last call, which may have come after the fault.
+                match (seen.live, block.capability.has(extent::DEAD)) {
+                    (true, false) => seen.allocated = device_call(&block),
+                    (false, true) => seen.freed = device_call(&block),
+                    _ => {}
+                }
             }
         }
     }
@@ -352,7 +358,7 @@ pub fn device_call(entry: &device::MallocEntry) -> Option<events::Call> {
         true => graph::node(token.number()).map(|(launch, _)| launch),
         false => launch::entry(token.number()).map(|entry| entry.launch),
     };
-    let is_freed = entry.capability.has(capsan_capability::extent::DEAD);
+    let is_freed = entry.capability.has(extent::DEAD);
     Some(events::Call {
         name: if is_freed { "free" } else { "malloc" }.to_owned(),
         after_launches: launch.map_or(0, |launch| launch.number),

@@ -9,7 +9,7 @@ use capsan_cuda_abi::*;
 use rustc_hash::FxHashMap;
 
 use crate::driver::{Status, real};
-use crate::{code, faults, graph, launch, lifecycle, limits, memory, process, wait};
+use crate::{code, faults, graph, launch, lifecycle, limits, memory, process, rare, wait};
 
 /// Exports entry points, and lists them in `HOOKS`.
 ///
@@ -127,7 +127,7 @@ unsafe fn replace(status: CUresult, found: *mut *mut c_void) -> CUresult {
     static STAND_INS: LazyLock<FxHashMap<usize, usize>> = LazyLock::new(|| {
         let own: &[Hook] =
             &[hooks!(@entry cuInit), hooks!(@entry cuGetProcAddress), hooks!(@entry cuGetProcAddress_v2)];
-        let lists = [own, lifecycle::HOOKS, limits::HOOKS, wait::HOOKS, graph::HOOKS];
+        let lists = [own, rare::HOOKS, lifecycle::HOOKS, limits::HOOKS, wait::HOOKS, graph::HOOKS];
         let hooks = lists.iter().chain(code::HOOKS).chain(launch::ALL_HOOKS).chain(memory::HOOKS).copied().flatten();
         hooks.filter_map(|hook| hook(real())).collect()
     });

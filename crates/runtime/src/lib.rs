@@ -2,7 +2,7 @@
 //!
 //! | Module | Its job |
 //! |---|---|
-//! | `hook`, `driver`, `process` | Getting between the program and the driver, from start to exit |
+//! | `hook`, `rare`, `driver`, `process` | Getting between the program and the driver, from start to exit |
 //! | `memory`, `heap`, `pools` | Objects, their lifetimes, and the checks made on the host |
 //! | `context`, `stream`, `fence`, `wait` | What is queued, in which order, and what has finished |
 //! | `code` | From an image to a loaded twin |
@@ -31,6 +31,7 @@ mod loaded;
 mod memory;
 mod pools;
 mod process;
+mod rare;
 mod report;
 mod stack;
 mod stream;
