@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use capsan_ptx::{Function, Linkage};
 
-use crate::insert::helpers::LAYOUTS;
+use crate::insert::helpers::{LAYOUTS, Linker};
 use crate::insert::{BLOCK, CALLER_PARAMETER, Shared, caller_parameter};
 use crate::program::Program;
 use crate::{ENVIRONMENT, Options};
@@ -47,15 +47,18 @@ pub(crate) fn text(program: &Program<'_>, twin: &Shared<'_>, written: &[Written]
         let layouts: Vec<String> = twin.layouts.iter().map(u32::to_string).collect();
         writeln!(text, ".global .align 4 .u32 {LAYOUTS}[{}] = {{{}}};", layouts.len(), layouts.join(", "))?;
     }
-    text.push_str(&twin.features.definitions());
+
+    let (library, mut code) = (twin.features.library(), String::with_capacity(text.capacity()));
+    let mut linker = Linker::new(&library);
+    let is_debug = program.routines.iter().any(|routine| routine.debug);
+    let inline = !is_debug && linker.can_inline(written.iter().map(|one| one.body.as_str()));
+    linker.resolve(&mut code, twin.features.wrappers().lines(), false)?;
     for (routine, written) in program.routines.iter().zip(written) {
-        write!(
-            text,
-            "\n{}\n{{\n{}}}\n",
-            signature(&routine.function, written.appended_bytes, twin.options),
-            written.body
-        )?;
+        writeln!(code, "\n{}\n{{", signature(&routine.function, written.appended_bytes, twin.options))?;
+        linker.resolve(&mut code, written.body.lines(), inline)?;
+        code.push_str("}\n");
     }
+    text.extend([linker.definitions(), code]);
     Ok(text)
 }
 

@@ -64,6 +64,9 @@ pub(crate) fn rewrite(source: &Source, kernel: Option<&str>, options: &Options) 
     let proofs: Vec<_> = (0..planned.len()).map(|index| prove_repeats(&mut planned, index, options)).collect();
     for one in planned.iter_mut().filter(|_| !options.every_check) {
         plan::share_recurring(&mut one.plan, &one.routine);
+        if !options.audit && !one.routine.routine().debug {
+            add_regions(one);
+        }
     }
 
     let (mut written, mut site_ranges) = (Vec::new(), Vec::new());
@@ -133,6 +136,18 @@ pub(crate) fn prove(
     }
     let index = planned.iter().position(|one| one.routine.flow.function.is_kernel)?;
     original_may_run(&planned, index).then(|| proof::prove_launch(&planned[index], kernel, launch, earlier))?
+}
+
+/// Gives a function its regions, if the limits for their spans fit among the parameters.
+fn add_regions(one: &mut Planned<'_>) {
+    let regions = plan::find_regions(&one.plan, &one.routine);
+    let roots =
+        regions.iter().flat_map(|region| &region.groups).map(|group| &one.plan.checks[group.members[0].0].traced.root);
+    let limits: usize = roots.map(|root| one.routine.provenance.leaves(root).len()).sum();
+    let end = |start: u32| u64::from(start) + (one.arguments.most_bytes(&one.plan, &one.routine) + 8 * limits) as u64;
+    if one.appended_at.is_none_or(|start| end(start) <= one.routine.program.parameter_room()) {
+        one.plan.regions = regions;
+    }
 }
 
 /// Finds what a clean launch of a kernel proves and its key, and removes those checks if the options say so.
@@ -244,6 +259,7 @@ fn features<'a>(program: &Program<'a>, planned: &[Planned<'a>]) -> Features {
         tagged,
         cluster: any(&|one| one.opcode == "mapa"),
         crowded: constant_bytes + 8 * (program.imports.len() as u64 + 2) > CONSTANT_BYTES,
+        allocates: allocates(program, &everything),
         ..Features::default()
     }
 }

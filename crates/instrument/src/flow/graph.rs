@@ -32,6 +32,7 @@ pub(crate) struct Graph {
     pub dominators: Dominators,
     /// The reachable blocks in reverse post-order.
     pub order: Vec<Block>,
+    in_loop: Vec<bool>,
 }
 
 impl Graph {
@@ -89,7 +90,13 @@ impl Graph {
         let mut predecessors = reversed(&successors);
         let dominators = Dominators::new(Block::ENTRY, &successors, &predecessors);
         predecessors.iter_mut().for_each(|edges| edges.retain(|&from| dominators.reaches(from)));
-        Self { starts, block_of, successors, predecessors, order: dominators.order.clone(), dominators }
+        let (mut in_loop, mut earliest_header) = (vec![false; successors.len()], u32::MAX);
+        for &block in dominators.order.iter().rev() {
+            earliest_header =
+                successors[block.index()].iter().map(|&to| dominators.rank(to)).fold(earliest_header, u32::min);
+            in_loop[block.index()] = earliest_header <= dominators.rank(block);
+        }
+        Self { starts, block_of, successors, predecessors, order: dominators.order.clone(), in_loop, dominators }
     }
 
     pub fn len(&self) -> usize {
@@ -115,6 +122,11 @@ impl Graph {
     /// Whether a block can jump back, closing a cycle.
     pub fn loops_back(&self, block: Block) -> bool {
         self.successors[block.index()].iter().any(|&to| self.dominators.retreats(block, to))
+    }
+
+    /// Whether a block lies between a loop's header and its jump back, in reverse post-order. All blocks of loops do.
+    pub fn is_in_loop(&self, block: Block) -> bool {
+        self.in_loop[block.index()]
     }
 
     /// For each block, the blocks whose branches decide directly whether it runs, given only the edges `successors`.

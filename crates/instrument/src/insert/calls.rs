@@ -210,9 +210,9 @@ impl<'a> Writer<'a, '_> {
         let (inside, label) =
             (self.code.compute(text, 1, "setp.lt.or.u64", &[&offset, &length, &unknown]), self.code.label());
         emit!(*text, "@{inside} bra {label}");
-        emit!(*text, "call __capsan_stray, ({pointer}, {FRAME}, {base})");
+        emit!(*text, "#call stray({pointer}, {FRAME}, {base})");
         text.extend([&label, ":\n"]);
-        (self.twin.features.strays, self.twin.features.searches) = (true, true);
+        self.twin.features.searches = true;
     }
 
     fn external_call(&mut self, text: &mut String, call: &Instruction<'a>, callee: &str, site: u32) {
@@ -230,7 +230,6 @@ impl<'a> Writer<'a, '_> {
             self.code.compute(text, 64, "ld.local.u64", &[&format!("[{owner}+{}]", thread::TOKEN)])
         };
         let (site, frame) = (site.to_string(), self.frame());
-        self.twin.features.allocates = true;
         self.twin.features.aligned_malloc |= callee == ALIGNED_MALLOC;
         match callee {
             "free" => self.print_call(text, call, Some("__capsan_free"), &[&token, &frame, &site]),

@@ -88,6 +88,11 @@ impl<'a> Writer<'a, '_> {
         }
     }
 
+    /// Emits the disjunction of some predicates, if there are any.
+    pub(super) fn any(&mut self, text: &mut String, predicates: Vec<String>) -> Option<String> {
+        predicates.into_iter().reduce(|one, other| self.code.compute(text, 1, "or.pred", &[&one, &other]))
+    }
+
     /// The access's address in a width. Another block's shared memory is mapped onto this block's, which is like it.
     pub(super) fn checked_place(&mut self, text: &mut String, check: &Check<'a>, bits: u32) -> Place {
         let operand = &self.instruction(check.at).operands[check.access.operand];
@@ -103,6 +108,11 @@ impl<'a> Writer<'a, '_> {
             );
             place = Place { base, offset: 0, ..place };
         }
+        self.widened(text, place, bits)
+    }
+
+    /// A place in another width.
+    pub(super) fn widened(&mut self, text: &mut String, mut place: Place, bits: u32) -> Place {
         if place.bits < bits {
             place = Place { base: self.sum(text, &place), offset: 0, ..place };
         }
@@ -256,7 +266,7 @@ impl<'a> Writer<'a, '_> {
     /// The generic address of a loose check.
     pub(super) fn generic_place(&mut self, text: &mut String, check: &Check<'a>) -> Place {
         let place = self.checked_place(text, check, 64);
-        Place { base: self.to_generic(text, place.base, check.access.space), ..place }
+        Place { base: self.generic(text, place.base, check.access.space), ..place }
     }
 
     fn loose_check(
@@ -273,7 +283,7 @@ impl<'a> Writer<'a, '_> {
         let size = if length.is_some() { 1 } else { demand.size };
         let ([base, extent], limit) = if *root == Root::Unknown {
             let address = self.sum(text, &first_byte);
-            let capability = self.look_up(text, &address);
+            let capability = self.look_up(text, &address, self.routine.flow.graph.block_of(check.at));
             let limit = self.allowance(text, &capability[1], size, demand.needs);
             (capability, limit)
         } else {
@@ -299,10 +309,7 @@ impl<'a> Writer<'a, '_> {
         );
         let (legal, reporter, code) = (self.code.register(32), self.reporter(), site << LEAF_BITS);
         let length = length.unwrap_or_else(|| size.to_string());
-        emit!(
-            *text,
-            "call ({legal}), __capsan_judge, ({reporter}, {code}, {address}, {length}, {manner}, {base}, {extent})"
-        );
+        emit!(*text, "#call judge({reporter}, {code}, {address}, {length}, {manner}, {base}, {extent}) -> ({legal})");
         emit!(*text, "setp.eq.u32 {bad}, {legal}, 0");
         emit!(*text, "@!{FAULTED} mov.b32 {FAULT_CODE}, {WRITTEN}");
         emit!(*text, "or.pred {FAULTED}, {FAULTED}, {bad}");

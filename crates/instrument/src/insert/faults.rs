@@ -1,12 +1,12 @@
 //! Writes out the fault that firm checks keep in registers, and notes which argument roots a launch has used.
 
 use capsan_ptx::Instruction;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::code::{Point, emit};
 use super::fields::Field;
 use super::{BLOCK, FAULT_CODE, FAULT_OFFSET, FAULTED, WRITTEN, Writer};
-use crate::flow::At;
+use crate::flow::{At, Block};
 use crate::kernel::ROOT_WORDS;
 use crate::plan::{ArgumentRoots, Fate, Plan};
 use crate::provenance::{Root, Static};
@@ -16,45 +16,53 @@ use crate::twin::{FIRST_OBJECT_LEAF, LEAF_BITS};
 /// How many earlier marks of a root are searched for one that makes another needless.
 const MARKS_REMEMBERED: usize = 8;
 
-/// Where a kept fault is written out: before these statements, and after those.
-#[derive(Default)]
-pub(super) struct Flushes {
-    pub before: FxHashSet<At>,
-    pub after: FxHashSet<At>,
-}
-
-impl Flushes {
-    /// A fault is written before its thread can end, call, go round a loop, or wait for a thread that spins.
-    /// `keeps_fault` tells the statements that may leave one in registers.
-    pub fn new(routine: &Analysis<'_>, keeps_fault: impl Fn(At) -> bool) -> Self {
-        let (flow, graph, mut flushes) = (routine.flow, &routine.flow.graph, Self::default());
-        let mut is_header = vec![false; graph.len()];
-        for &block in &graph.order {
-            let back = graph.successors[block.index()].iter().filter(|&&to| graph.dominators.retreats(block, to));
-            back.for_each(|to| is_header[to.index()] = true);
+/// Where a kept fault is written out: before (`false`) or after (`true`) a statement.
+///
+/// That is before its thread can end, call, wait for a thread that spins, or go round a loop that may never end.
+/// `keeps_fault` tells the statements that may leave a fault in registers.
+pub(super) fn plan_flushes(
+    plan: &Plan<'_>,
+    routine: &Analysis<'_>,
+    keeps_fault: impl Fn(At) -> bool,
+) -> Vec<(At, bool)> {
+    let (flow, graph, mut flushes) = (routine.flow, &routine.flow.graph, Vec::new());
+    // For each header, whether its loop has checks of its own. Then its back edge serves for earlier faults too.
+    let mut checks_in_loop = vec![None; graph.len()];
+    for &latch in &graph.order {
+        for &header in graph.successors[latch.index()].iter().filter(|&&to| graph.dominators.retreats(latch, to)) {
+            let mut body = graph.statements(header).start..graph.statements(latch).end;
+            checks_in_loop[header.index()] = Some(body.any(&keeps_fault));
         }
-        let spins = is_header.contains(&true) && flow.instructions().any(|(_, instruction)| polls(instruction));
-        let mut pending_after = vec![false; graph.len()];
-        for &block in &graph.order {
-            let mut pending = graph.predecessors[block.index()].iter().any(|from| pending_after[from.index()]);
-            for (at, instruction) in flow.block_instructions(block) {
-                let waits = spins && matches!(instruction.opcode, "bar" | "barrier");
-                if pending && (waits || matches!(instruction.opcode, "ret" | "exit" | "trap" | "call")) {
-                    flushes.before.insert(at);
-                    pending = false;
-                }
-                pending |= keeps_fault(at);
-            }
-            let leaves = graph.successors[block.index()].iter().any(|&to| is_header[to.index()] || to == graph.exit());
-            if let Some(last) = graph.statements(block).last().filter(|_| pending && leaves) {
-                let jumps = flow.instruction(last).is_some_and(|one| matches!(one.opcode, "bra" | "brx"));
-                if jumps { &mut flushes.before } else { &mut flushes.after }.insert(last);
+    }
+    let spins =
+        checks_in_loop.iter().any(Option::is_some) && flow.instructions().any(|(_, instruction)| polls(instruction));
+    let has_checks = plan.checks.iter().any(|check| keeps_fault(check.at));
+    let mut pending_after = vec![false; graph.len()];
+    for &block in &graph.order {
+        let is_short = |header: &Block| plan.short_loops.contains_key(header);
+        // A short loop carries its faults round, so they are pending from its top.
+        let mut pending = is_short(&block) && has_checks;
+        pending |= graph.predecessors[block.index()].iter().any(|from| pending_after[from.index()]);
+        for (at, instruction) in flow.block_instructions(block) {
+            let waits = spins && matches!(instruction.opcode, "bar" | "barrier");
+            if pending && (waits || matches!(instruction.opcode, "ret" | "exit" | "trap" | "call")) {
+                flushes.push((at, false));
                 pending = false;
             }
-            pending_after[block.index()] = pending;
+            pending |= keeps_fault(at);
         }
-        flushes
+        let may_not_return = |to: &Block| {
+            *to == graph.exit()
+                || !is_short(to) && (graph.dominators.retreats(block, *to) || checks_in_loop[to.index()] == Some(false))
+        };
+        let leaves = pending && graph.successors[block.index()].iter().any(may_not_return);
+        if let Some(last) = graph.statements(block).last().filter(|_| leaves) {
+            flushes.push((last, !flow.instruction(last).is_some_and(|one| matches!(one.opcode, "bra" | "brx"))));
+            pending = false;
+        }
+        pending_after[block.index()] = pending;
     }
+    flushes
 }
 
 fn polls(instruction: &Instruction<'_>) -> bool {
@@ -95,6 +103,10 @@ impl<'a> Writer<'a, '_> {
         emit!(*text, "@!{FAULTED} bra {clean}");
         let written = self.code.compute(text, 1, "setp.eq.u32", &[FAULT_CODE, WRITTEN]);
         emit!(*text, "@{written} bra {clean}");
+        let ([place, head], reporter) = ([(); 2].map(|()| self.code.register(64)), self.reporter());
+        emit!(*text, "#call claim({reporter}, {FAULT_CODE}) -> ({place}, {head})");
+        let (folded, done) = (self.code.compute(text, 1, "setp.eq.u64", &[&place, "0"]), self.code.label());
+        emit!(*text, "@{folded} bra {done}");
         let hull = Root::Static(Static::AllShared);
         let hull = match self.plan.checks.iter().any(|check| check.fate == Fate::Kept && check.traced.root == hull) {
             true => {
@@ -118,11 +130,11 @@ impl<'a> Writer<'a, '_> {
             }
         }
         let address = self.code.compute(text, 64, "add.s64", &[FAULT_OFFSET, &start]);
-        let (size, reporter) = (self.code.compute(text, 32, "mov.u32", &["%dynamic_smem_size"]), self.reporter());
-        emit!(*text, "call __capsan_record, ({reporter}, {FAULT_CODE}, {address}, {size}, {base}, {extent})");
+        let size = self.code.compute(text, 32, "mov.u32", &["%dynamic_smem_size"]);
+        emit!(*text, "#call publish({place}, {head}, {address}, {size}, {base}, {extent})");
+        text.extend([&done, ":\n"]);
         emit!(*text, "mov.b32 {FAULT_CODE}, {WRITTEN}");
         text.extend([&clean, ":\n"]);
-        self.twin.features.records = true;
     }
 
     /// Emits the store that says that a site has used its root, if that is an argument.

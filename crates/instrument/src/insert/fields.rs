@@ -8,7 +8,7 @@ use super::code::{Point, emit};
 use super::helpers::{ALL_PERMISSIONS, frame};
 use super::{BLOCK, Writer};
 use crate::ENVIRONMENT;
-use crate::flow::{Definition, Value};
+use crate::flow::{Block, Definition, Value};
 use crate::kernel::Limit;
 use crate::plan::{ArgumentRoots, Coordinates};
 use crate::provenance::{Derivation, Root, Static, Terms};
@@ -56,20 +56,35 @@ impl<'a> Writer<'a, '_> {
         [self.field(root, Field::Base), self.field(root, Field::Extent)]
     }
 
-    /// Emits the lookup of a pointer, which gives an extent of 0 for a small integer.
-    pub(super) fn look_up(&mut self, text: &mut String, pointer: &str) -> [String; 2] {
+    /// Emits the lookup of a pointer in a block, which gives an extent of 0 for a small integer.
+    pub(super) fn look_up(&mut self, text: &mut String, pointer: &str, block: Block) -> [String; 2] {
         let [base, extent] = [(); 2].map(|()| self.code.register(64));
+        let mut clear = String::new();
+        emit!(clear, "mov.b64 {base}, 0;\n\tmov.b64 {extent}, 0");
         if self.routine.routine().debug {
             // Code size matters more than speed here.
-            emit!(*text, "mov.b64 {base}, 0");
-            emit!(*text, "mov.b64 {extent}, 0");
-        } else {
-            text.push_str(&self.twin.features.header(pointer, &base, &extent, ""));
-            let subdivided = self.code.compute(text, 64, "and.b64", &[&extent, &hex(extent::SUBDIVIDED)]);
-            let defers = self.code.compute(text, 1, "setp.ne.u64", &[&subdivided, "0"]);
-            emit!(*text, "@{defers} mov.b64 {extent}, 0");
+            text.push_str(&clear);
+            self.search_if_absent(text, pointer, &base, &extent);
+            return [base, extent];
         }
+        // In a loop, the next pointer is usually into the same object as the last, which saves waiting for a header.
+        // One that equals the base might be the end of the object below, and `free` could make the answer stale.
+        let found =
+            (self.routine.flow.graph.is_in_loop(block) && !self.twin.features.allocates).then(|| self.code.label());
+        if let Some(found) = &found {
+            self.code.append(Point::Prologue, &clear);
+            let offset = self.code.compute(text, 64, "sub.s64", &[pointer, &base]);
+            let length = self.code.compute(text, 64, "and.b64", &[&extent, &hex(extent::LENGTH)]);
+            let above = self.code.compute(text, 1, "setp.ne.u64", &[&offset, "0"]);
+            let inside = self.code.compute(text, 1, "setp.lt.and.u64", &[&offset, &length, &above]);
+            emit!(*text, "@{inside} bra {found}");
+        }
+        text.push_str(&self.twin.features.header(pointer, &base, &extent, ""));
+        let subdivided = self.code.compute(text, 64, "and.b64", &[&extent, &hex(extent::SUBDIVIDED)]);
+        let defers = self.code.compute(text, 1, "setp.ne.u64", &[&subdivided, "0"]);
+        emit!(*text, "@{defers} mov.b64 {extent}, 0");
         self.search_if_absent(text, pointer, &base, &extent);
+        text.extend(found.iter().flat_map(|label| [label, ":\n"]));
         [base, extent]
     }
 
@@ -81,7 +96,7 @@ impl<'a> Writer<'a, '_> {
         }
         let wanted = hex(u64::from(needs.bits()) << extent::PERMISSION_SHIFT);
         let held = self.code.compute(text, 64, "and.b64", &[extent, &wanted]);
-        let permitted = self.code.compute(text, 1, "setp.ne.u64", &[&held, "0"]);
+        let permitted = self.code.compute(text, 1, "setp.eq.u64", &[&held, &wanted]);
         let open = self.code.compute(text, 1, "setp.gt.and.s64", &[&length, "0", &permitted]);
         self.code.compute(text, 64, "selp.b64", &[&length, "0", &open])
     }
@@ -92,7 +107,7 @@ impl<'a> Writer<'a, '_> {
         let skips = self.code.compute(text, 1, "setp.lt.or.u64", &[pointer, "0x100000000", &known]);
         let (label, frame) = (self.code.label(), self.frame());
         emit!(*text, "@{skips} bra {label}");
-        call_for_capability(text, "__capsan_search", &format!("{pointer}, {frame}"), base, extent);
+        emit!(*text, "#call search({pointer}, {frame}) -> ({base}, {extent})");
         text.extend([&label, ":\n"]);
     }
 
@@ -223,17 +238,17 @@ impl<'a> Writer<'a, '_> {
             return super::FRAME_BASE.to_owned();
         }
         let native = self.demand(&Root::Static(object), Field::Start(Coordinates::Native(64)));
-        self.to_generic(text, native, self.routine.shape(object).space)
+        self.generic(text, native, self.routine.shape(object).space)
     }
 
     /// Emits the generic form of a 64-bit address in a space.
-    pub(super) fn to_generic(&mut self, text: &mut String, address: String, space: Space) -> String {
+    pub(super) fn generic(&mut self, text: &mut String, address: String, space: Space) -> String {
         match space {
             Space::Generic | Space::Global => address,
             Space::Local if self.twin.features.tagged => {
                 self.code.compute(text, 64, "or.b64", &[&address, &hex(stack::MARK)])
             }
-            Space::SharedCluster => self.to_generic(text, address, Space::Shared),
+            Space::SharedCluster => self.generic(text, address, Space::Shared),
             space => self.code.compute(text, 64, &format!("cvta{}.u64", space.modifier()), &[&address]),
         }
     }
@@ -282,7 +297,9 @@ impl<'a> Writer<'a, '_> {
             Derivation::Merge(inputs) => return self.merge_field(text, value, &inputs, field),
             Derivation::Incoming(slot) => self.received(text, super::CALLER, frame::ARGUMENTS + 16 * slot, &pointer),
             Derivation::Returned(slot) => self.received(text, super::FRAME, frame::RESULTS + 16 * slot, &pointer),
-            Derivation::Lookup if self.routine.flow.bits(value) == 64 => self.look_up(text, &pointer),
+            Derivation::Lookup if self.routine.flow.bits(value) == 64 => {
+                self.look_up(text, &pointer, self.routine.flow.home(value))
+            }
             Derivation::Lookup => ["0".to_owned(), "0".to_owned()],
             Derivation::Pick(added, taken) => self.pick(text, &added, taken.as_ref()),
             Derivation::Narrow(mark) => self.narrow(text, value, mark, true),
@@ -290,7 +307,7 @@ impl<'a> Writer<'a, '_> {
             Derivation::Alloca => {
                 let size = self.source_operand(value, 1);
                 let extent = self.code.compute(text, 64, "or.b64", &[&size, &hex(ALL_PERMISSIONS)]);
-                [self.to_generic(text, pointer, Space::Local), extent]
+                [self.generic(text, pointer, Space::Local), extent]
             }
         };
         self.keep(Root::Value(value), capability, field)
@@ -335,8 +352,8 @@ impl<'a> Writer<'a, '_> {
         let (reporter, code, pointer) = (self.reporter(), self.site_code(at), self.register_of(value));
         let result = [(); 2].map(|()| self.code.register(64));
         let arguments = format!("{reporter}, {code}, {pointer}, {length}, {kept}, {base}, {extent}");
-        call_for_capability(text, "__capsan_narrow", &arguments, &result[0], &result[1]);
-        (self.twin.features.narrows, self.twin.features.searches) = (true, true);
+        emit!(*text, "#call narrow({arguments}) -> ({})", result.join(", "));
+        self.twin.features.searches = true;
         result
     }
 
@@ -377,12 +394,4 @@ impl<'a> Writer<'a, '_> {
 
 pub(super) fn hex(value: u64) -> String {
     format!("{value:#x}")
-}
-
-fn call_for_capability(text: &mut String, helper: &str, arguments: &str, base: &str, extent: &str) {
-    text.push_str("\t{\n");
-    emit!(*text, ".param .align 16 .b8 __capsan_found[16]");
-    emit!(*text, "call (__capsan_found), {helper}, ({arguments})");
-    emit!(*text, "ld.param.v2.b64 {{{base}, {extent}}}, [__capsan_found]");
-    text.push_str("\t}\n");
 }

@@ -7,13 +7,13 @@ mod faults;
 mod fields;
 pub(crate) mod helpers;
 mod operands;
+mod regions;
 mod stop;
 
 use std::ops::Range;
 
 use capsan_ptx::{Instruction, Space, Statement, Var};
 use code::{Code, Point, emit};
-use faults::Flushes;
 use fields::Field;
 use helpers::{Features, frame};
 use rustc_hash::FxHashMap;
@@ -95,6 +95,10 @@ struct Writer<'a, 'w> {
     verdicts: Vec<Option<String>>,
     /// For each check, whether it marks its root as used.
     marks: Vec<bool>,
+    /// For each check, whether a later one uses its verdict.
+    reused: Vec<bool>,
+    /// The code that writes out a kept fault, before (`false`) or after (`true`) a statement.
+    flushes: FxHashMap<(At, bool), String>,
     hull: Option<[String; 2]>,
     usage: Option<[String; 2]>,
     token: Option<String>,
@@ -105,6 +109,12 @@ pub(crate) fn body<'a>(twin: &mut Shared<'a>, job: Job<'a, '_>) -> String {
     let Job { routine, plan, first_site, other_sites, arguments, appends, tagged_frame } = job;
     let marks =
         if twin.options.without_usage { vec![false; plan.checks.len()] } else { faults::plan_marks(plan, routine) };
+    let mut reused = vec![false; plan.checks.len()];
+    for check in &plan.checks {
+        if let Fate::Recurring(first) = check.fate {
+            reused[first] = true;
+        }
+    }
     let mut writer = Writer {
         twin,
         routine,
@@ -119,6 +129,8 @@ pub(crate) fn body<'a>(twin: &mut Shared<'a>, job: Job<'a, '_>) -> String {
         open_merges: Vec::new(),
         verdicts: vec![None; plan.checks.len()],
         marks,
+        reused,
+        flushes: FxHashMap::default(),
         hull: None,
         usage: None,
         token: None,
@@ -127,7 +139,8 @@ pub(crate) fn body<'a>(twin: &mut Shared<'a>, job: Job<'a, '_>) -> String {
         writer.open_records();
     }
     let statements = writer.statements();
-    writer.assemble(&statements)
+    let copies: Vec<_> = plan.regions.iter().map(|region| writer.fast_copy(region, &statements)).collect();
+    writer.assemble(&statements, &copies)
 }
 
 impl<'a> Writer<'a, '_> {
@@ -137,20 +150,14 @@ impl<'a> Writer<'a, '_> {
             self.checks_at(at)
                 .any(|one| self.plan.checks[one].fate == Fate::Kept && self.plan.checks[one].firm.is_some())
         };
-        let flushes = Flushes::new(self.routine, keeps_fault);
-        let count = self.routine.flow.function.statements().len();
-        let write = |at| {
+        for place in faults::plan_flushes(self.plan, self.routine, keeps_fault) {
             let mut text = String::new();
-            if flushes.before.contains(&at) {
-                self.flush(&mut text);
-            }
-            self.statement(&mut text, at, |_| false);
-            if flushes.after.contains(&at) {
-                self.flush(&mut text);
-            }
-            text
-        };
-        (0..count).map(write).collect()
+            self.flush(&mut text);
+            self.flushes.insert(place, text);
+        }
+        let mut texts = vec![String::new(); self.routine.flow.function.statements().len()];
+        texts.iter_mut().enumerate().for_each(|(at, text)| self.statement(text, at, |_| false));
+        texts
     }
 
     fn statement(&mut self, text: &mut String, at: At, skips: impl Fn(usize) -> bool) {
@@ -183,7 +190,7 @@ impl<'a> Writer<'a, '_> {
         }
     }
 
-    fn assemble(&self, statements: &[String]) -> String {
+    fn assemble(&self, statements: &[String], copies: &[regions::FastCopy]) -> String {
         let (function, graph) = (self.routine.flow.function, &self.routine.flow.graph);
         let mut text = self.code.declarations();
         function.variables.iter().filter(|one| one.space == Space::Local).for_each(|one| emit!(text, "{one}"));
@@ -192,14 +199,20 @@ impl<'a> Writer<'a, '_> {
             emit!(text, "mov.pred {FAULTED}, 0;\n\tmov.b32 {FAULT_CODE}, {WRITTEN};\n\tmov.b64 {FAULT_OFFSET}, 0");
         }
         text.push_str(self.code.at(Point::Prologue));
-        for (at, statement) in statements.iter().enumerate() {
-            text.push_str(statement);
-            let block = graph.block_of(at);
-            if graph.statements(block).start == at {
+        let flush = |at, after| self.flushes.get(&(at, after)).map_or("", String::as_str);
+        let (mut regions, mut at) = (self.plan.regions.iter().zip(copies).peekable(), 0);
+        while at < statements.len() {
+            if let Some((region, copy)) = regions.next_if(|(region, _)| region.statements.start == at) {
+                self.write_region(&mut text, region, copy, statements);
+                at = region.statements.end - 1;
+            } else {
                 // A block with phis starts with its label.
-                text.push_str(self.code.at(Point::Start(block)));
+                let block = graph.block_of(at);
+                let start = if graph.statements(block).start == at { self.code.at(Point::Start(block)) } else { "" };
+                text.extend([flush(at, false), &statements[at], start, self.code.at(Point::After(at))]);
             }
-            text.push_str(self.code.at(Point::After(at)));
+            text.push_str(flush(at, true));
+            at += 1;
         }
         text
     }

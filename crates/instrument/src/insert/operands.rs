@@ -78,7 +78,7 @@ impl<'a> Writer<'a, '_> {
             _ => Space::Generic,
         };
         let native = self.code.compute(text, bits, &format!("mov.u{bits}"), &[&function.show(&symbol).to_string()]);
-        if space == Space::Generic { self.to_generic(text, native, home) } else { native }
+        if space == Space::Generic { self.generic(text, native, home) } else { native }
     }
 
     /// The operand that replaces one which names an imported variable, or takes the address of a tagged frame.

@@ -46,8 +46,7 @@ impl<'a> Writer<'a, '_> {
         }
         // Only its tensor map knows how many bytes a copy owes its barrier, so stopping it would hang the kernel.
         let either = verdicts.iter().map(|(_, bad)| bad.clone()).filter(|_| !instruction.has("tensor"));
-        let either = either.collect::<Vec<_>>().into_iter();
-        let Some(mut bad) = either.reduce(|one, other| self.code.compute(text, 1, "or.pred", &[&one, &other])) else {
+        let Some(mut bad) = self.any(text, either.collect()) else {
             return self.print(text, instruction, &rewritten);
         };
         if matches!(self.plan.checks[checks.start].access.threads, Threads::Warp(_)) {

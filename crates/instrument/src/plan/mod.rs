@@ -5,14 +5,20 @@
 //! look, since the pointer may have had no clear object.
 
 mod arguments;
+mod induction;
 mod recurring;
+mod regions;
 
 pub(crate) use arguments::ArgumentRoots;
 use capsan_capability::{Demand, Permissions};
 use capsan_ptx::{Access, AccessKind, Base, Instruction, Length, Operand, Space, Touches};
+pub(crate) use induction::Trips;
 pub(crate) use recurring::share_recurring;
+pub(crate) use regions::{Group, Region, find_regions};
 
-use crate::flow::{At, Value};
+use rustc_hash::FxHashMap;
+
+use crate::flow::{At, Block, Value};
 use crate::provenance::{Derivation, Root, Static, Traced};
 use crate::routine::Analysis;
 use crate::{Cover, Granularity};
@@ -22,6 +28,11 @@ pub(crate) struct Plan<'a> {
     pub checks: Vec<Check<'a>>,
     /// The instructions that touch memory which capsan cannot check.
     pub unchecked: Vec<At>,
+    /// Where one test stands for several checks, in order.
+    pub regions: Vec<Region<'a>>,
+    /// The headers of the loops that are proved to end soon, so that a kept fault can wait until they have, with
+    /// the most iterations of each.
+    pub short_loops: FxHashMap<Block, u32>,
 }
 
 /// One access and its check.
@@ -97,7 +108,8 @@ pub(crate) struct Setting<'s> {
 impl<'a> Plan<'a> {
     /// Plans a check for every access.
     pub fn new(routine: &Analysis<'a>, setting: &Setting<'a>) -> Self {
-        let mut plan = Self { checks: Vec::new(), unchecked: Vec::new() };
+        let mut plan =
+            Self { checks: Vec::new(), unchecked: Vec::new(), regions: Vec::new(), short_loops: FxHashMap::default() };
         let flow = routine.flow;
         for at in (0..flow.function.statements().len()).filter(|&at| flow.graph.is_reachable(at)) {
             let Some(instruction) = flow.instruction(at) else { continue };
@@ -130,6 +142,12 @@ impl<'a> Plan<'a> {
         }
     }
 
+    fn group_of(&self, check: &Check<'a>) -> Option<&Group<'a>> {
+        let region = self.regions.get(self.regions.partition_point(|region| region.statements.end <= check.at))?;
+        let holds = |group: &&Group<'a>| group.members.iter().any(|member| std::ptr::eq(&self.checks[member.0], check));
+        region.groups.iter().find(holds)
+    }
+
     /// Whether any check may ask the device to find a capability.
     pub fn may_search(&self) -> bool {
         self.checks.iter().any(|check| check.firm.is_none())
@@ -157,7 +175,15 @@ impl<'a> Check<'a> {
     pub fn cover(&self, routine: &Analysis<'a>, plan: &Plan<'a>) -> Cover {
         let (granularity, root) = describe(routine, &self.traced.root);
         match self.fate {
-            Fate::Kept => Cover::Checked(granularity, root),
+            Fate::Kept => match plan.group_of(self) {
+                Some(group) if group.step.is_some() => {
+                    Cover::Checked(granularity, format!("{root}, once before its loop"))
+                }
+                Some(group) => {
+                    Cover::Checked(granularity, format!("{root}, in one test of {} neighbours", group.members.len()))
+                }
+                None => Cover::Checked(granularity, root),
+            },
             Fate::Recurring(first) => {
                 let line = routine.flow.instruction(plan.checks[first].at).map_or(0, |instruction| instruction.line);
                 Cover::Checked(granularity, format!("{root}, by the check of the same address at PTX line {line}"))
@@ -207,7 +233,7 @@ fn plan_access<'a>(
     let mut traced = routine.provenance.operand(at, operand);
     let mut leaves = routine.provenance.leaves(&traced.root);
     let is_described = matches!(access.length, Length::Described(_));
-    if is_described || leaves.iter().any(|leaf| *leaf == Root::Unknown) || traced.root == Root::Null {
+    if is_described || leaves.contains(&Root::Unknown) || traced.root == Root::Null {
         let in_shared = matches!(access.space, Space::Shared | Space::SharedCluster);
         let root = setting.all_shared.filter(|_| in_shared).map_or(Root::Unknown, Root::Static);
         traced = Traced { root, offset: None, stride: 1, ..traced };

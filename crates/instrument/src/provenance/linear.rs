@@ -58,16 +58,18 @@ pub(super) struct Linear<'a> {
     pub wide: bool,
     /// The value is an address in shared, local or constant space, so 32 bits of it are all of it.
     pub short: bool,
+    /// The rest may take this origin away again, as in `a + k * (b - a)`, so it cannot be trusted as the root.
+    pub undone: Option<Origin<'a>>,
 }
 
 impl<'a> Linear<'a> {
     pub fn constant(value: i64) -> Self {
         let (zeros, wide) = (value.trailing_zeros() as u8, value.unsigned_abs() >> 32 != 0);
-        Self { terms: SmallVec::new(), rest: Some(value), zeros, wide, short: false }
+        Self { terms: SmallVec::new(), rest: Some(value), zeros, wide, short: false, undone: None }
     }
 
     pub fn integer(zeros: u8, wide: bool) -> Self {
-        Self { terms: SmallVec::new(), rest: None, zeros: zeros.min(64), wide, short: false }
+        Self { terms: SmallVec::new(), rest: None, zeros: zeros.min(64), wide, short: false, undone: None }
     }
 
     pub fn origin(origin: Origin<'a>, short: bool) -> Self {
@@ -100,6 +102,12 @@ impl<'a> Linear<'a> {
         self.wide || (!self.terms.is_empty() && !self.short)
     }
 
+    /// The origin that a difference takes away.
+    pub fn subtrahend(&self) -> Option<Origin<'a>> {
+        let taken = self.terms.iter().find(|&&(_, coefficient)| coefficient < 0).filter(|_| self.is_difference());
+        taken.map(|&(origin, _)| origin).or(self.undone)
+    }
+
     /// The same value with its origins counted as integers.
     pub fn forgotten(&self) -> Self {
         if self.terms.is_empty() { self.clone() } else { Self::integer(self.all_zeros(), self.is_wide()) }
@@ -123,6 +131,7 @@ impl<'a> Linear<'a> {
         self.rest = self.rest.zip(other.rest).map(|(own, other)| own.wrapping_add(other.wrapping_mul(sign.into())));
         self.zeros = self.rest.map_or(self.zeros.min(other.zeros), |rest| rest.trailing_zeros() as u8);
         self.wide |= other.wide;
+        self.undone = self.undone.or(other.undone);
         self.short = (self.short || other.short) && !self.terms.is_empty();
         if self.terms.len() > MOST_TERMS { self.forgotten() } else { self }
     }
@@ -141,6 +150,7 @@ impl<'a> Linear<'a> {
             zeros: (base.zeros + factor.trailing_zeros() as u8).min(64),
             wide: base.wide || factor.unsigned_abs() >> 32 != 0,
             short: base.short,
+            undone: self.undone,
         }
     }
 
@@ -161,6 +171,7 @@ impl<'a> Linear<'a> {
         self.rest = self.rest.filter(|_| self.rest == other.rest);
         self.zeros = self.zeros.min(other.zeros);
         self.wide |= other.wide;
+        self.undone = self.undone.or(other.undone);
         self.short |= other.short;
         self
     }

@@ -207,6 +207,9 @@ impl<'a> Provenance<'a> {
     }
 
     fn choose(&self, form: &Linear<'a>) -> Choice<'a> {
+        if form.terms.iter().any(|&(origin, coefficient)| form.undone == Some(origin) && coefficient == ONE) {
+            return Choice::None;
+        }
         if let Some(origin) = form.sole().filter(|&origin| self.ranks.of(origin) != Rank::Distance) {
             return Choice::One(origin);
         }

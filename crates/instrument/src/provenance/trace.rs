@@ -237,7 +237,7 @@ impl<'a> Trace<'a> {
             // Rounding down keeps the root, and the low bits are an integer.
             Some(-0x1000_0000..0) => masked.blurred(0),
             Some(0..0x1_0000_0000) => Linear::integer(zeros, false),
-            _ => self.mixture(value),
+            _ => Linear { undone: masked.subtrahend().or(mask.subtrahend()), ..self.mixture(value) },
         }
     }
 
@@ -344,6 +344,9 @@ fn product<'a>(instruction: &Instruction<'a>, a: &Linear<'a>, b: &Linear<'a>, is
         (Some(_), Some(factor)) => a.times(factor),
         (_, Some(factor)) if !instruction.has("wide") => a.times(factor),
         (Some(factor), _) if !instruction.has("wide") => b.times(factor),
-        _ => Linear::integer(a.all_zeros() + b.all_zeros(), a.is_wide() || b.is_wide()),
+        _ => {
+            let undone = a.subtrahend().or(b.subtrahend());
+            Linear { undone, ..Linear::integer(a.all_zeros() + b.all_zeros(), a.is_wide() || b.is_wide()) }
+        }
     }
 }

@@ -36,6 +36,7 @@ impl Ranges<'_, '_> {
             })
             .collect();
         let iteration = self.arithmetic.solver.input(0, HUGE);
+        self.iterations.push((header, iteration));
         let mut others = Vec::new();
         for one in carried {
             let step = self.step(&one, header, facts);

@@ -59,6 +59,8 @@ pub(crate) struct Ranges<'a, 'r> {
     named: FxHashMap<Named<'a>, Affine>,
     /// The phis of each block that matter.
     phis: Vec<Vec<Value>>,
+    /// The number of the iteration, for each loop's header.
+    iterations: Vec<(Block, affine::Symbol)>,
     /// `None` for a block that cannot run.
     facts: Vec<Option<Facts>>,
 }
@@ -76,6 +78,7 @@ impl<'a, 'r> Ranges<'a, 'r> {
             ahead: FxHashMap::default(),
             named: FxHashMap::default(),
             phis: vec![Vec::new(); flow.graph.len()],
+            iterations: Vec::new(),
             facts: vec![None; flow.graph.len()],
         };
         let needed = needed_values(routine, checks);
@@ -112,6 +115,14 @@ impl<'a, 'r> Ranges<'a, 'r> {
             );
         }
         self.is_impossible(&facts) || self.is_inside(check, &instruction.operands, facts).unwrap_or(false)
+    }
+
+    /// The header of each loop that has a bound on its iterations, with that bound.
+    pub fn loop_bounds(&self) -> impl Iterator<Item = (Block, u32)> {
+        let bound = |&(header, iteration): &(Block, _)| {
+            Some((header, (self.arithmetic.solver.unknown(iteration).high + 1).try_into().ok()?))
+        };
+        self.iterations.iter().filter_map(bound)
     }
 
     /// The arguments whose values the analysis has used.

@@ -1,6 +1,9 @@
 //! The device functions that checked code calls, and the stack records that they walk.
 //!
-//! The `.ptx` files are templates: `{{NAME}}` is a constant from here, and `#if`, `#else` and `#end` choose lines.
+//! The `.ptx` files are templates: `{{NAME}}` is a constant from here, and `#if`, `#else` and `#end` choose lines. A
+//! `#function` runs to the next, and [`Linker`] resolves each `#call` of one.
+
+mod link;
 
 use std::mem::offset_of;
 use std::sync::LazyLock;
@@ -11,6 +14,7 @@ use capsan_capability::device::{
 };
 use capsan_capability::tag::{self, Zone, stack};
 use capsan_capability::{Permissions, extent};
+pub(crate) use link::Linker;
 use rustc_hash::FxHashMap;
 
 use crate::ENVIRONMENT;
@@ -80,10 +84,7 @@ pub(crate) struct Features {
     pub cluster: bool,
     /// The environment is in global memory, because constant memory is full.
     pub crowded: bool,
-    pub records: bool,
     pub searches: bool,
-    pub strays: bool,
-    pub narrows: bool,
     pub allocates: bool,
     pub aligned_malloc: bool,
     pub prints: bool,
@@ -94,17 +95,24 @@ impl Features {
         if self.crowded { ".global" } else { ".const" }
     }
 
-    /// The helpers' definitions.
-    pub fn definitions(self) -> String {
+    /// The helpers that a `#call` can name, for a [`Linker`].
+    pub fn library(self) -> String {
         let header = self.header("%pointer", "%own_base", "%own_extent", ".volatile");
-        let searches = self.searches || self.allocates;
         let parts = [
-            (self.records || searches, include_str!("record.ptx")),
-            (searches, include_str!("search.ptx")),
+            (true, include_str!("record.ptx")),
+            (self.searches || self.allocates, include_str!("search.ptx")),
+            (self.searches, include_str!("judge.ptx")),
+            (self.searches, include_str!("narrow.ptx")),
             (self.allocates, include_str!("heap.ptx")),
-            (self.prints, include_str!("printf.ptx")),
+            (self.prints, include_str!("untag.ptx")),
         ];
         parts.iter().filter(|(wanted, _)| *wanted).map(|(_, text)| self.expand(text, &[("HEADER", &header)])).collect()
+    }
+
+    /// The functions that stand in for the driver's.
+    pub fn wrappers(self) -> String {
+        let parts = [(self.allocates, include_str!("malloc.ptx")), (self.prints, include_str!("printf.ptx"))];
+        parts.iter().filter(|(wanted, _)| *wanted).map(|(_, text)| self.expand(text, &[])).collect()
     }
 
     /// Code that loads the header for a pointer. `qualifier` goes on its loads.
@@ -118,8 +126,6 @@ impl Features {
             ("framed", self.framed),
             ("tagged", self.tagged),
             ("cluster", self.cluster),
-            ("strays", self.strays),
-            ("narrows", self.narrows),
             ("aligned_malloc", self.aligned_malloc),
         ];
         flags.contains(&(name, true))
