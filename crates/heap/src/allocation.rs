@@ -97,6 +97,11 @@ impl<P> Allocation<P> {
         !self.has(flag::DEAD)
     }
 
+    /// Whether the heap has taken its memory back.
+    pub fn is_retired(&self) -> bool {
+        self.has(flag::RETIRED)
+    }
+
     /// Whether it holds a pool's blocks.
     pub fn is_subdivided(&self) -> bool {
         self.has(flag::SUBDIVIDED)

@@ -63,12 +63,11 @@ pub fn check_canaries(heap: &Heap, which: Canaries, suspect: &dyn Fn() -> Option
         Canaries::IfDue if watch.next_check.is_some_and(|due| started < due) => return,
         Canaries::IfDue | Canaries::All => watch.armed.values().cloned().collect(),
     };
-    // Memory that was freed in stream order may be another allocation's by now.
-    let is_intact = |allocation: &Allocation| matches!(which, Canaries::Of(_)) || allocation.is_live();
     let mut findings = Vec::new();
     for allocation in chosen {
-        if is_intact(&allocation) {
-            let damage = on_device(allocation.device(), |context| inspect(heap, context, &allocation, &is_intact));
+        // Memory that was freed in stream order may be another allocation's by now, or by the time that it is read.
+        if !allocation.is_retired() {
+            let damage = on_device(allocation.device(), |context| inspect(heap, context, &allocation));
             findings.extend(damage.unwrap_or_default());
         } else {
             watch.armed.remove(&allocation.base());
@@ -102,19 +101,14 @@ fn arm(heap: &Heap) {
     ARMED_VERSION.store(version, Ordering::Release);
 }
 
-fn inspect(
-    heap: &Heap,
-    context: &Context,
-    allocation: &Allocation,
-    is_intact: &dyn Fn(&Allocation) -> bool,
-) -> Status<Vec<Finding>> {
+fn inspect(heap: &Heap, context: &Context, allocation: &Allocation) -> Status<Vec<Finding>> {
     let mut findings = Vec::new();
     for gap in watched(allocation) {
         let mut bytes = vec![0; (gap.end - gap.start) as usize];
         context.read(gap.start, &mut bytes)?;
         let is_damaged = |&byte: &u8| byte != PATTERN;
         if let Some((first, last)) = bytes.iter().position(is_damaged).zip(bytes.iter().rposition(is_damaged))
-            && is_intact(allocation)
+            && !allocation.is_retired()
         {
             findings.push(stray_write(allocation, Check::Canary, gap.start + first as u64, (last - first + 1) as u64));
             paint(context, gap)?;
@@ -124,7 +118,7 @@ fn inspect(
     if let Some((address, expected)) = heap.published_header(allocation) {
         // Its flags may be waiting to be written, but its bounds never change.
         let found: Capability = context.fetch(address)?;
-        if (found.base, found.length()) != (expected.base, expected.length()) && is_intact(allocation) {
+        if (found.base, found.length()) != (expected.base, expected.length()) && !allocation.is_retired() {
             findings.push(stray_write(allocation, Check::Header, address, size_of::<Capability>() as u64));
             context.write(address, bytemuck::bytes_of(&expected))?;
         }

@@ -23,6 +23,8 @@ use crate::{graph, memory, wait};
 const PATIENCE: Duration = Duration::from_secs(20);
 /// The most that one warp scans at a time.
 const PIECE: u64 = 64 << 10;
+/// How much of the device heap's map is read at a time. The map's size is a power of two.
+const MAP_CHUNK: u64 = 512 << 10;
 const BLOCK_WARPS: u64 = 8;
 const MOST_BLOCKS: u64 = 1024;
 const KERNEL: &str = concat!(include_str!("scan.ptx"), "\0");
@@ -105,11 +107,15 @@ fn device_heap_blocks(context: &Context) -> Status<Vec<(u64, u64)>> {
     if map == 0 {
         return Ok(Vec::new());
     }
-    let mut entries =
-        bytemuck::zeroed_vec::<MallocEntry>(field(offset_of!(device::Context, malloc_mask))? as usize + 1);
-    context.read(map, bytemuck::cast_slice_mut(&mut entries))?;
-    let blocks = entries.iter().map(|entry| entry.capability).filter(|block| !block.has(extent::DEAD));
-    let mut blocks: Vec<_> = blocks.map(|block| (block.base, block.length())).collect();
+    let map_bytes = (field(offset_of!(device::Context, malloc_mask))? + 1) * size_of::<MallocEntry>() as u64;
+    let mut entries = bytemuck::zeroed_vec::<MallocEntry>(map_bytes.min(MAP_CHUNK) as usize / size_of::<MallocEntry>());
+    let mut blocks = Vec::new();
+    for address in (map..map + map_bytes).step_by(MAP_CHUNK as usize) {
+        context.read(address, bytemuck::cast_slice_mut(&mut entries))?;
+        let live =
+            entries.iter().map(|entry| entry.capability).filter(|block| block.base != 0 && !block.has(extent::DEAD));
+        blocks.extend(live.map(|block| (block.base, block.length())));
+    }
     blocks.dedup();
     Ok(blocks)
 }
