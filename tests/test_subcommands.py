@@ -91,6 +91,11 @@ def test_model_sets_a_real_burst_beside_the_prediction(capsan, nvcc, tmp_path):
     assert burst["peak quarantine"] > 2 * burst["mean quarantine"]
     assert burst["metadata"] > 0 and burst["mean allocation"] > 0
 
+    # With few addresses, frees outrun the sweep. Allocations then wait for it, and the quarantine does not grow.
+    flood = measure("flood", "flood", CAPSAN_TEST_RANGES="1024")
+    assert flood["sweeps"] > 10 and flood["longest allocation"] >= 1000 * flood["longest sweep pause"] > 0
+    assert flood["peak quarantine"] == steady["peak quarantine"]
+
 
 def test_doctor_gives_a_remedy_for_each_fault(capsan, tmp_path):
     healthy = capsan.command("doctor")

@@ -36,13 +36,12 @@ impl Cache {
             None => default_root().context("neither XDG_CACHE_HOME nor HOME is set")?,
         };
         let describe = || format!("cannot use {} as the cache", root.display());
-        DirBuilder::new().recursive(true).mode(0o700).create(&root).with_context(describe)?;
-        let metadata = fs::metadata(&root).with_context(describe)?;
-        if metadata.uid() != rustix::process::geteuid().as_raw() || metadata.mode() & 0o002 != 0 {
-            bail!("{}: other users can write to it, and it holds code that capsan runs", describe());
-        }
-        for part in PARTS {
-            DirBuilder::new().recursive(true).mode(0o700).create(root.join(part)).with_context(describe)?;
+        for folder in [root.clone()].into_iter().chain(PARTS.map(|part| root.join(part))) {
+            DirBuilder::new().recursive(true).mode(0o700).create(&folder).with_context(describe)?;
+            let metadata = fs::metadata(&folder).with_context(describe)?;
+            if metadata.uid() != rustix::process::geteuid().as_raw() || metadata.mode() & 0o002 != 0 {
+                bail!("{}: other users can write to it, and it holds code that capsan runs", describe());
+            }
         }
         Ok(Self { root })
     }

@@ -35,6 +35,9 @@ pub fn run(options: &Options) -> Result<u8> {
     for image in &images {
         coverage.kernels.extend(kernels(image, arch).with_context(describe)?);
     }
+    if coverage.kernels.is_empty() {
+        bail!("{}: it holds no kernel for sm_{}", describe(), arch.0);
+    }
     let style = outputs::style(clap::ColorChoice::Auto, &std::io::stdout());
     let inventory = render::text::inventory(&coverage, &style);
     files::print(format!("{}, on sm_{}\n\n{inventory}", options.file.display(), arch.0))?;

@@ -32,18 +32,7 @@ pub fn inventory(coverage: &Coverage, launched: bool) -> Vec<Remark> {
         remarks.push(Remark { topic: "bounds", text, remedy });
     }
 
-    let mut gaps: BTreeMap<GapKind, Vec<(&KernelCoverage, &Gap)>> = BTreeMap::new();
-    for kernel in coverage.kernels.iter().filter(|kernel| kernel.unchecked_launches > 0 || !launched) {
-        kernel.gap.iter().for_each(|gap| gaps.entry(gap.kind).or_default().push((kernel, gap)));
-    }
-    for (kind, mut kernels) in gaps {
-        kernels.sort_by_key(|(kernel, _)| std::cmp::Reverse(kernel.unchecked_launches));
-        let launches = kernels.iter().fold(0_u64, |sum, (kernel, _)| sum.saturating_add(kernel.unchecked_launches));
-        let names = some_of(kernels.iter().map(|(kernel, _)| format!("`{}`", kernel.kernel)), MOST_NAMES);
-        let subject = if launched { format!("{} of {names}", count(launches, "launch")) } else { names };
-        let text = format!("{subject}: {}", gap(kernels[0].1));
-        remarks.push(Remark { topic: "unchecked", text, remedy: gap_remedy(kind) });
-    }
+    remarks.extend(gaps(&coverage.kernels, launched));
 
     let mut instructions: BTreeMap<&str, u64> = BTreeMap::new();
     for (name, number) in coverage.kernels.iter().flat_map(|kernel| &kernel.unchecked_instructions) {
@@ -69,13 +58,39 @@ pub fn inventory(coverage: &Coverage, launched: bool) -> Vec<Remark> {
 pub fn gap(gap: &Gap) -> String {
     let reason = match gap.kind {
         GapKind::NoPtx => "no PTX",
-        GapKind::OtherPtx => "no PTX that matches the machine code that runs",
+        GapKind::OtherPtx => "no matching PTX",
         GapKind::Filtered => "left out by a kernel filter",
         GapKind::Malformed => "the module cannot be read",
         GapKind::NotRewritten => "could not be rewritten",
         GapKind::Other => "not checked",
     };
     if gap.detail.is_empty() { reason.to_owned() } else { format!("{reason} ({})", gap.detail) }
+}
+
+/// One remark for each reason, naming the most launched kernels.
+fn gaps(kernels: &[KernelCoverage], launched: bool) -> impl Iterator<Item = Remark> {
+    let mut by_kind: BTreeMap<GapKind, Vec<&KernelCoverage>> = BTreeMap::new();
+    for kernel in kernels.iter().filter(|kernel| kernel.unchecked_launches > 0 || !launched) {
+        kernel.gap.iter().for_each(|gap| by_kind.entry(gap.kind).or_default().push(kernel));
+    }
+    by_kind.into_iter().map(move |(kind, mut kernels)| {
+        kernels.sort_by_key(|kernel| std::cmp::Reverse(kernel.unchecked_launches));
+        let launches = kernels.iter().fold(0_u64, |sum, kernel| sum.saturating_add(kernel.unchecked_launches));
+        let names = some_of(distinct(kernels.iter().map(|kernel| format!("`{}`", kernel.kernel))), MOST_NAMES);
+        let details = kernels.iter().filter_map(|kernel| Some(kernel.gap.as_ref()?.detail.clone()));
+        let detail = some_of(distinct(details.filter(|detail| !detail.is_empty())), 2);
+        let subject = if launched { format!("{} of {names}", count(launches, "launch")) } else { names };
+        Remark {
+            topic: "unchecked",
+            text: format!("{subject}: {}", gap(&Gap { kind, detail })),
+            remedy: gap_remedy(kind),
+        }
+    })
+}
+
+fn distinct(texts: impl Iterator<Item = String>) -> std::vec::IntoIter<String> {
+    let mut seen = BTreeSet::new();
+    texts.filter(|text| seen.insert(text.clone())).collect::<Vec<_>>().into_iter()
 }
 
 fn gap_remedy(kind: GapKind) -> Option<&'static str> {
@@ -100,7 +115,8 @@ fn launches(report: &Report) -> Remark {
         place += &format!(", in {} runs", report.runs.len());
     }
     if coverage.launches == 0 {
-        let remedy = Some("if some should have been, check that CUDA starts and that nothing clears LD_PRELOAD");
+        let advice = "if some should have been, check that CUDA starts and that nothing clears LD_PRELOAD";
+        let remedy = report.heaps.is_empty().then_some(advice);
         return Remark { topic: "checked", text: format!("no kernel was launched{place}"), remedy };
     }
     let mut text = format!("{} of {}{place}", coverage.checked_launches(), count(coverage.launches, "launch"));
