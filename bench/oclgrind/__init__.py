@@ -1,0 +1,1 @@
+"""The same kernels under Oclgrind and on the CPU device."""
