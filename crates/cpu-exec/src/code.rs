@@ -195,6 +195,8 @@ pub struct Code {
     pub ops: Box<[Op]>,
     /// The PTX line of each operation.
     pub lines: Box<[u32]>,
+    /// Whether each operation does the same in every lane of a launch, given the same operands, and never loops.
+    pub is_invariant: Box<[bool]>,
     /// Indexed by the immediate of the operations that use one.
     pub extended: Box<[Extended]>,
     /// Each literal, in every lane.
@@ -207,4 +209,11 @@ pub struct Code {
     pub frame: FrameShape,
     /// Its callees and shared variables.
     pub needs: Needs,
+}
+
+impl Code {
+    /// The index of one of its operations.
+    pub fn index_of(&self, ip: Ip) -> usize {
+        (ip.addr() - self.ops.as_ptr().addr()) / size_of::<Op>()
+    }
 }

@@ -76,9 +76,7 @@ fn intervals(drafts: &[Draft], registers: &[Register], graph: &Graph, starts: &[
         ends[block] = graph.order.get(position + 1).map_or(drafts.len(), |next| starts[next.0]);
         graph.successors[block].iter().for_each(|&successor| predecessors[successor].push(block));
         for (index, draft) in drafts.iter().enumerate().take(ends[block]).skip(starts[block]) {
-            let read =
-                draft.operands.iter().filter(|x| !x.writes).map(|x| x.place).chain(draft.guard.map(|guard| guard.0));
-            for id in read.filter_map(|place| place.register()) {
+            for id in draft.registers_read() {
                 intervals[id].cover(index);
                 if last_killed[id] != block && std::mem::replace(&mut last_exposed[id], block) != block {
                     exposed.push((id, block));

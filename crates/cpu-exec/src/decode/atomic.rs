@@ -146,7 +146,8 @@ impl Builder<'_> {
     ) -> Vec<Place> {
         let olds: Vec<_> = values.iter().map(|value| self.temporary(value.class)).collect();
         let (len, size) = (values.len(), ty.bytes());
-        let access = Access::write(window, size * len as u32);
+        let (access, exchanges) =
+            (Access::write(window, size * len as u32), self.instruction.has("cas") || self.instruction.has("exch"));
         self.action(&olds, &[values, &[address, second]].concat(), move |cx, ip, arguments, mask| {
             let (results, values, address, second) =
                 (&arguments[..len], &arguments[len..2 * len], arguments[2 * len], arguments[2 * len + 1]);
@@ -164,7 +165,8 @@ impl Builder<'_> {
                 results.iter().zip(olds).for_each(|(&result, old)| cx.set(result, lane, old));
             }
             if is_unchanged {
-                cx.poll(ip, first_address, cx.get(results[0], first_lane(mask)));
+                let note = if exchanges { Context::contend } else { Context::poll };
+                note(cx, ip, first_address, cx.get(results[0], first_lane(mask)));
             }
             Ok(())
         });
@@ -194,7 +196,7 @@ impl Builder<'_> {
                     // SAFETY: as above.
                     unsafe { write_lane(host, 16, replacement) };
                 }
-                cx.poll(
+                cx.contend(
                     ip,
                     address,
                     old.into_iter().fold(0, |digest: u64, word| digest.rotate_left(16) ^ u64::from(word)),

@@ -32,6 +32,8 @@ pub struct Mention {
 /// An operation before registers are allocated.
 pub struct Draft {
     pub handler: Handler,
+    /// What the handler belongs to, if it is a routine.
+    pub routine: Option<&'static Routine>,
     /// The slots in order, or the arguments of `action`.
     pub operands: Vec<Mention>,
     pub immediate: i32,
@@ -43,6 +45,14 @@ pub struct Draft {
     /// The block that it jumps to.
     pub target: Option<usize>,
     pub action: Option<Action>,
+}
+
+impl Draft {
+    /// The virtual registers that it reads, its guard included.
+    pub fn registers_read(&self) -> impl Iterator<Item = usize> {
+        let sources = self.operands.iter().filter(|x| !x.writes).map(|x| x.place);
+        sources.chain(self.guard.map(|guard| guard.0)).filter_map(Place::register)
+    }
 }
 
 /// A virtual register.
@@ -72,6 +82,8 @@ pub struct Builder<'a> {
     pub needs: Needs,
     pub names: Names,
     pub site: Site,
+    /// The first draft of the current block.
+    pub block_start: usize,
     /// How many instructions have been lowered.
     pub position: u32,
     /// The same, when the last draft was emitted or the block began.
@@ -106,6 +118,7 @@ impl<'a> Builder<'a> {
             needs: Needs::default(),
             names: Names::of(function),
             site: Site { block: 0, in_loop: false },
+            block_start: 0,
             position: 0,
             charged: 0,
             instruction: &NO_INSTRUCTION,
@@ -182,6 +195,7 @@ impl<'a> Builder<'a> {
     pub fn emit(&mut self, handlers: &Handlers, operands: Vec<Mention>) -> &mut Draft {
         self.drafts.push_mut(Draft {
             handler: handlers.at(self.scope.level()),
+            routine: None,
             operands,
             immediate: 0,
             form: 0,
@@ -194,25 +208,40 @@ impl<'a> Builder<'a> {
     }
 
     /// Applies a routine. Of a source that is too wide it takes the low part.
-    pub fn op(&mut self, routine: &Routine, sources: &[Place]) -> Option<Place> {
+    pub fn op(&mut self, routine: &'static Routine, sources: &[Place]) -> Option<Place> {
         self.op_with(routine, sources, 0)
     }
 
     /// Applies a routine that takes an immediate.
-    pub fn op_with(&mut self, routine: &Routine, sources: &[Place], immediate: i32) -> Option<Place> {
+    pub fn op_with(&mut self, routine: &'static Routine, sources: &[Place], immediate: i32) -> Option<Place> {
         assert_eq!(sources.len(), routine.sources.len());
+        if let Some(result) = self.fuse(routine, sources, immediate) {
+            return Some(result);
+        }
         let result = self.temporary(routine.result);
-        let mut operands = Vec::with_capacity(1 + sources.len());
-        operands.push(writes(result));
+        self.op_into(result, routine, sources, immediate).map(|()| result)
+    }
+
+    /// Applies a routine, and puts the result in a register of its class.
+    pub fn op_into(
+        &mut self,
+        result: Place,
+        routine: &'static Routine,
+        sources: &[Place],
+        immediate: i32,
+    ) -> Option<()> {
+        let mut operands = Vec::with_capacity(2 + sources.len());
+        operands.push(writes(result.part(0, routine.result).filter(|result| result.register().is_some())?));
         for (source, &class) in sources.iter().zip(routine.sources) {
             operands.push(reads(source.part(0, class)?));
         }
-        self.emit(&routine.handlers, operands).immediate = immediate;
-        Some(result)
+        let draft = self.emit(&routine.handlers, operands);
+        (draft.routine, draft.immediate) = (Some(routine), immediate);
+        Some(())
     }
 
     /// Applies a routine whose result is a flag, and perhaps inverts that.
-    pub fn test(&mut self, routine: &Routine, sources: &[Place], inverted: bool) -> Option<Place> {
+    pub fn test(&mut self, routine: &'static Routine, sources: &[Place], inverted: bool) -> Option<Place> {
         self.op_with(routine, sources, -i32::from(inverted))
     }
 

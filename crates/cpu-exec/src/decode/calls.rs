@@ -109,8 +109,7 @@ impl<'a> Builder<'a> {
     pub fn load_frame(&mut self, offset: u32, class: Class) -> Option<Place> {
         let value = self.temporary(class);
         for plane in 0..class.planes() {
-            let target = vec![super::builder::writes(value.part(plane, Class::Word)?)];
-            self.emit(&memory::LOAD_FRAME.handlers, target).immediate = (offset + 4 * plane) as i32;
+            self.op_into(value.part(plane, Class::Word)?, &memory::LOAD_FRAME, &[], (offset + 4 * plane) as i32)?;
         }
         Some(value)
     }

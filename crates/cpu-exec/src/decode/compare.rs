@@ -1,6 +1,6 @@
 //! Comparison and selection.
 
-use capsan_ptx::Type;
+use capsan_ptx::{Operand, Type};
 
 use super::builder::Builder;
 use super::float::{element_count, is_float};
@@ -81,6 +81,8 @@ impl Builder<'_> {
         let result_type = if self.instruction.opcode == "set" { Some(self.modifiers.ty()?) } else { None };
         let (ty, flushes) = (self.modifiers.ty()?, self.modifiers.take("ftz"));
         let (a, b) = (self.input(1, ty)?, self.input(2, ty)?);
+        let operation = self.modifiers.choose(&["and", "or", "xor"]);
+        let other = if operation.is_some() { Some(self.input(3, Type::Pred)?) } else { None };
         let mut flags = Vec::new();
         for element in 0..element_count(ty) {
             flags.push(if is_float(ty) {
@@ -91,11 +93,15 @@ impl Builder<'_> {
                 self.compare_integers(name, ty.is_integer().then_some(ty.is_signed())?, a, b)?
             });
         }
-        let operation = self.modifiers.choose(&["and", "or", "xor"]);
-        let combine = |builder: &mut Self, flag: Place| {
-            let Some(operation) = operation else { return Some(flag) };
-            let other = builder.input(3, Type::Pred)?;
-            builder.bitwise(operation, flag, other)
+        let is_needed_again = matches!(self.operand(0)?, Operand::Pair(_));
+        let combine = |builder: &mut Self, flag: Place| match operation.zip(other) {
+            None => Some(flag),
+            Some((name @ ("and" | "or"), other))
+                if !is_needed_again && builder.combine_in_place(flag, other, name == "and").is_some() =>
+            {
+                Some(flag)
+            }
+            Some((name, other)) => builder.bitwise(name, flag, other),
         };
         let first = combine(self, flags[0])?;
         let Some(result_type) = result_type else {

@@ -83,7 +83,7 @@ impl<'a> Builder<'a> {
     pub fn lower_blocks(&mut self, graph: &Graph<'a>) -> Vec<usize> {
         let mut starts = vec![0; graph.successors.len()];
         for (index, &(id, in_loop)) in graph.order.iter().enumerate() {
-            starts[id] = self.drafts.len();
+            (starts[id], self.block_start) = (self.drafts.len(), self.drafts.len());
             (self.site, self.charged) = (Site { block: id, in_loop }, self.position);
             let (successors, next) = (&graph.successors[id][..], graph.order.get(index + 1).map(|next| next.0));
             let block = graph.blocks.get(id);

@@ -156,9 +156,7 @@ impl Builder<'_> {
     fn wide_product(&mut self, a: Place, b: Place, signed: bool) -> Option<Place> {
         match b.constant().filter(|&factor| factor.is_power_of_two() && factor < 1 << 31).map(u64::trailing_zeros) {
             Some(0) => self.widen(a, signed),
-            Some(count) => {
-                self.op(if signed { &integer::SCALE_SIGNED } else { &integer::SCALE_UNSIGNED }, &[a, word(count)])
-            }
+            Some(count) => self.scale(a, count, signed),
             None => self.op(if signed { &integer::MUL_WIDE_SIGNED } else { &integer::MUL_WIDE_UNSIGNED }, &[a, b]),
         }
     }

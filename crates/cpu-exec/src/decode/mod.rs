@@ -25,6 +25,7 @@ mod operands;
 mod order;
 mod place;
 mod printf;
+mod simplify;
 mod special;
 mod sync;
 mod video;
@@ -38,18 +39,27 @@ pub use self::frame::KernelParameters;
 use self::place::{Home, Place};
 use crate::code::{Argument, Code, Extended, LANES, Op, PLANE_BYTES, Plane, Slot};
 use crate::module::Scope;
-use crate::routines::control;
+use crate::routines::{Effect, control};
 
 /// Decodes a function that has a body.
 pub fn decode(function: &Function, scope: Scope) -> Result<Code, String> {
     let frame = frame::Frame::of(function)?;
     let graph = flow::Graph::of(function)?;
     let mut builder = Builder::new(function, scope, &frame);
-    let starts = builder.lower_blocks(&graph);
+    let mut starts = builder.lower_blocks(&graph);
+    builder.drop_unread(&mut starts, &graph.order);
     let registers = allocate::allocate(&builder.drafts, &builder.registers, &graph, &starts)?;
     let mut assembler = Assembler { registers: &registers, constants: Vec::new(), interned: HashMap::new() };
     let positions: Vec<u32> = builder.drafts.iter().map(|draft| draft.position).collect();
     let lines = builder.drafts.iter().map(|draft| draft.line).collect();
+    let is_invariant = |(index, draft): (usize, &Draft)| match draft.target {
+        Some(block) => starts[block] > index,
+        None => {
+            draft.routine.is_some_and(|routine| routine.effect == Effect::None)
+                && !draft.operands.iter().any(|x| matches!(x.place.home, Home::Pattern(_)))
+        }
+    };
+    let is_invariant = builder.drafts.iter().enumerate().map(is_invariant).collect();
     let (mut ops, mut extended) = (Vec::with_capacity(positions.len()), Vec::new());
     for (index, draft) in builder.drafts.into_iter().enumerate() {
         let mut op = assembler.op(&draft);
@@ -70,6 +80,7 @@ pub fn decode(function: &Function, scope: Scope) -> Result<Code, String> {
         name: function.name.into(),
         ops: ops.into(),
         lines,
+        is_invariant,
         extended: extended.into(),
         constants: assembler.constants.into(),
         planes: registers.planes,

@@ -2,7 +2,7 @@
 
 use capsan_ptx::{Function, Operand, Parameter, Reg, Statement, Type};
 
-use super::builder::{Builder, reads, writes};
+use super::builder::Builder;
 use super::place::{Home, Place, wide, word};
 use crate::code::Class;
 use crate::routines::{Routine, integer};
@@ -182,13 +182,11 @@ impl<'a> Builder<'a> {
 
     /// Emits a copy to a register.
     pub fn move_to(&mut self, target: Place, value: Place) -> Option<()> {
-        target.register()?;
         let Some(routine) = mover(target.class) else {
             self.move_to(target.part(0, Class::Wide)?, value.part(0, Class::Wide)?)?;
             return self.move_to(target.part(2, Class::Wide)?, value.part(2, Class::Wide)?);
         };
-        self.emit(&routine.handlers, vec![writes(target), reads(value.part(0, target.class)?)]);
-        Some(())
+        self.op_into(target, routine, &[value], 0)
     }
 
     /// Makes a value the instruction's result.

@@ -44,7 +44,7 @@ impl Builder<'_> {
         self.action(&[result], &[], move |cx, _, arguments, mask| {
             let warp = cx.warp.index;
             let votes = cx.block().barriers.votes[warp];
-            let value = if is_unanimous { (votes.noes == 0).into() } else { votes.ayes.into() };
+            let value = if is_unanimous { (!votes.is_opposed).into() } else { votes.ayes.into() };
             lanes(mask).for_each(|lane| cx.set(arguments[0], lane, value));
             Ok(())
         });

@@ -3,7 +3,7 @@
 use super::Handlers;
 use crate::FaultKind;
 use crate::code::{Ip, first_lane};
-use crate::run::{BarrierRequest, Context, Stop, Wait};
+use crate::run::{BarrierRequest, Context, Stop};
 
 /// Jumps forward by the immediate, in operations. Slot 0 holds the difference in position from the target to the next.
 pub static BRANCH: Handlers = Handlers::scalar(branch);
@@ -49,7 +49,7 @@ fn branch_back(cx: &mut Context, ip: Ip, mask: u32) -> Ip {
         cx.diverge(ip.wrapping_add(1), cx.active & !mask);
     }
     count_jump(cx, ip);
-    if cx.must_yield() { cx.give_way(target) } else { target }
+    if cx.may_yield() { cx.give_way(target) } else { target }
 }
 
 #[inline(always)]
@@ -74,7 +74,7 @@ fn barrier(cx: &mut Context, ip: Ip, mask: u32) -> Ip {
         return cx.fail(ip, Stop::new(lane, kind));
     }
     request.votes |= votes;
-    cx.wait(ip.wrapping_add(1), mask, Wait::Barrier)
+    cx.wait_at_barrier(ip.wrapping_add(1), mask)
 }
 
 fn poll(cx: &mut Context, ip: Ip, mask: u32) -> Ip {

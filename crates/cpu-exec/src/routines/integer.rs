@@ -4,7 +4,7 @@ use fearless_simd::prelude::*;
 use fearless_simd::u64x4;
 
 use super::vector::{I, P, U, W, bits, ones, signed, splat_like};
-use super::{Handlers, Routine};
+use super::{Effect, Handlers, Routine};
 use crate::code::{Class, Ip};
 use crate::run::Context;
 
@@ -74,6 +74,8 @@ lanewise! {
     PACK_HALVES(low: U, high: U) -> U { (low & 0xffff) | high << 16 }
     SELECT(a: U, b: U, condition: P) -> U { condition.select(a, b) }
     EQUAL(a: U, b: U) -> P { a.simd_eq(b) }
+    /// Whether no bit is set in both.
+    DISJOINT(a: U, b: U) -> P { (a & b).simd_eq(0) }
     LESS_UNSIGNED(a: U, b: U) -> P { a.simd_lt(b) }
     LESS_SIGNED(a: I, b: I) -> P { a.simd_lt(b) }
     /// The sum, and above it the carry.
@@ -89,16 +91,15 @@ lanewise! {
         let W { low, high } = multiply_wide(a, b);
         W { low, high: high - (bits(signed(a) >> 31) & b) - (bits(signed(b) >> 31) & a) }
     }
-    /// A wide product with a power of two, given as a count from 1 to 31.
-    SCALE_UNSIGNED(a: U, count: U) -> W { W { low: a << count, high: a >> (splat_like(a, 32) - count) } }
-    /// A wide product with a power of two, given as a count from 1 to 31.
-    SCALE_SIGNED(a: U, count: U) -> W { W { low: a << count, high: bits(signed(a) >> signed(splat_like(a, 32) - count)) } }
+    /// A wide product with a power of two, given as a count below 32.
+    SCALE_UNSIGNED(a: U, count: U) -> W { scale_unsigned(a, count) }
+    /// A wide product with a power of two, given as a count below 32.
+    SCALE_SIGNED(a: U, count: U) -> W { scale_signed(a, count) }
+    ADD_SCALED_UNSIGNED(base: W, a: U, count: U) -> W { add_wide(base, scale_unsigned(a, count)) }
+    ADD_SCALED_SIGNED(base: W, a: U, count: U) -> W { add_wide(base, scale_signed(a, count)) }
 
     MOVE_WIDE(a: W) -> W { a }
-    ADD_WIDE(a: W, b: W) -> W {
-        let low = a.low + b.low;
-        W { low, high: a.high + b.high - ones(low.simd_lt(a.low)) }
-    }
+    ADD_WIDE(a: W, b: W) -> W { add_wide(a, b) }
     SUB_WIDE(a: W, b: W) -> W { W { low: a.low - b.low, high: a.high - b.high + ones(a.low.simd_lt(b.low)) } }
     MUL_WIDE(a: W, b: W) -> W {
         let W { low, high } = multiply_wide(a.low, b.low);
@@ -110,6 +111,11 @@ lanewise! {
     SHL_WIDE(a: W, count: U) -> W {
         let carried = shift_right(a.low, splat_like(count, 32) - count) | shift_left(a.low, count - 32);
         W { low: shift_left(a.low, count), high: shift_left(a.high, count) | carried }
+    }
+    /// By less than 32.
+    SHL_WIDE_SHORT(a: W, count: U) -> W {
+        let W { low, high } = scale_unsigned(a.low, count);
+        W { low, high: high | a.high << count }
     }
     SHR_WIDE(a: W, count: U) -> W { shift_wide_right(a, count) }
     SAR_WIDE(a: W, count: U) -> W {
@@ -139,7 +145,8 @@ macro_rules! logic {
                 cx.set_flag(result, $body ^ op.immediate as u32, mask);
                 ip.wrapping_add(1)
             }
-            Routine { handlers: Handlers::scalar(run), result: Class::Flag, sources: &[$(logic!(@flag $source)),*] }
+            let sources = &[$(logic!(@flag $source)),*];
+            Routine { handlers: Handlers::scalar(run), result: Class::Flag, sources, effect: Effect::None }
         };
     )*};
     (@flag $source:ident) => { Class::Flag };
@@ -151,6 +158,22 @@ logic! {
     AND_FLAGS(a, b) { a & b }
     OR_FLAGS(a, b) { a | b }
     XOR_FLAGS(a, b) { a ^ b }
+}
+
+#[inline(always)]
+fn add_wide<S: Simd>(a: W<S>, b: W<S>) -> W<S> {
+    let low = a.low + b.low;
+    W { low, high: a.high + b.high - ones(low.simd_lt(a.low)) }
+}
+
+#[inline(always)]
+fn scale_unsigned<S: Simd>(a: U<S>, count: U<S>) -> W<S> {
+    W { low: a << count, high: (a >> 1) >> (count ^ 31) }
+}
+
+#[inline(always)]
+fn scale_signed<S: Simd>(a: U<S>, count: U<S>) -> W<S> {
+    W { low: a << count, high: bits((signed(a) >> 1) >> signed(count ^ 31)) }
 }
 
 /// A count of 32 or more gives zero.

@@ -32,6 +32,16 @@ impl Level {
         }
         Self::Baseline
     }
+
+    /// The level of a handler that is running.
+    #[inline(always)]
+    fn of<S: fearless_simd::Simd>(simd: S) -> Self {
+        match simd.level() {
+            #[cfg(target_arch = "x86_64")]
+            fearless_simd::Level::Avx2(_) => Self::Avx2,
+            _ => Self::Baseline,
+        }
+    }
 }
 
 /// One operation, compiled for each [`Level`].
@@ -53,6 +63,7 @@ impl Handlers {
     }
 
     /// The handler for a level.
+    #[inline(always)]
     pub fn at(&self, level: Level) -> Handler {
         match level {
             Level::Baseline => self.baseline,
@@ -70,4 +81,23 @@ pub struct Routine {
     pub result: Class,
     /// The classes of the following slots.
     pub sources: &'static [Class],
+    /// What else there is to know before moving or dropping it.
+    pub effect: Effect,
 }
+
+/// What a [`Routine`] depends on and does, besides its operands.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Effect {
+    /// Nothing that differs within a launch.
+    None,
+    /// It reads something that differs between threads.
+    Varies,
+    /// It waits for other lanes.
+    Waits,
+}
+
+/// The form of a comparison whose result is joined by `and` with the flag in slot 3.
+pub const WITH_AND: u16 = 1;
+
+/// The form of a comparison whose result is joined by `or` with the flag in slot 3.
+pub const WITH_OR: u16 = 2;

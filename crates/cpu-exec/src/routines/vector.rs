@@ -89,6 +89,7 @@ macro_rules! lanewise {
                 handlers: handlers!(run),
                 result: <$result<Baseline>>::CLASS,
                 sources: &[$(<$kind<Baseline>>::CLASS),+],
+                effect: $crate::routines::Effect::None,
             }
         };
     )*};
@@ -226,7 +227,13 @@ impl<S: Simd> Value<S> for P<S> {
 
     #[inline(always)]
     fn write(values: Chunks<Self>, cx: &mut Context, op: &Op, mask: u32) {
-        cx.set_flag(op.slots[0], compact(values) ^ op.immediate as u32, mask);
+        let flag = compact(values) ^ op.immediate as u32;
+        let flag = match op.form {
+            0 => flag,
+            super::WITH_AND => flag & cx.flag(op.slots[3]),
+            _ => flag | cx.flag(op.slots[3]),
+        };
+        cx.set_flag(op.slots[0], flag, mask);
     }
 }
 

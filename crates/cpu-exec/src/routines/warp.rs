@@ -4,53 +4,59 @@
 
 use fearless_simd::prelude::*;
 
-use super::Routine;
 use super::vector::{U, Value, W, chunk_of, compact, ones, signed, write_plane};
+use super::{Effect, Routine};
 use crate::code::{Class, Ip, LANES, Plane, first_lane, lanes};
 use crate::run::{Context, Scalar, Wait};
 
 /// Makes a [`Routine`] whose result and sources are all words.
 macro_rules! words {
-    ($sources:literal, $body:expr) => {
-        Routine { handlers: handlers!($body), result: Class::Word, sources: &[Class::Word; $sources] }
+    ($sources:literal, $effect:ident, $body:expr) => {
+        Routine {
+            handlers: handlers!($body),
+            result: Class::Word,
+            sources: &[Class::Word; $sources],
+            effect: Effect::$effect,
+        }
     };
 }
 
 /// The axis of `%tid` that the immediate names.
-pub static THREAD_ID: Routine = words!(0, thread_id);
+pub static THREAD_ID: Routine = words!(0, Varies, thread_id);
 
 /// The block's [`Scalar`] that the immediate names.
-pub static BLOCK_SCALAR: Routine = words!(0, block_scalar);
+pub static BLOCK_SCALAR: Routine = words!(0, Varies, block_scalar);
 
 /// The address of the shared variable that the immediate names.
-pub static SHARED_ADDRESS: Routine = words!(0, shared_address);
+pub static SHARED_ADDRESS: Routine = words!(0, Varies, shared_address);
 
 /// The local address of the stack frame, plus the immediate.
-pub static FRAME_ADDRESS: Routine = words!(0, frame_address);
+pub static FRAME_ADDRESS: Routine = words!(0, None, frame_address);
 
 /// The word of the kernel's parameter space at the immediate.
-pub static PARAMETER: Routine = words!(0, parameter);
+pub static PARAMETER: Routine = words!(0, None, parameter);
 
 /// Two words of the kernel's parameter space.
-pub static PARAMETER_WIDE: Routine = Routine { handlers: handlers!(parameter_wide), result: Class::Wide, sources: &[] };
+pub static PARAMETER_WIDE: Routine =
+    Routine { handlers: handlers!(parameter_wide), result: Class::Wide, sources: &[], effect: Effect::None };
 
 /// The lanes that run it.
-pub static ACTIVE_MASK: Routine = words!(0, active_mask);
+pub static ACTIVE_MASK: Routine = words!(0, Varies, active_mask);
 
 /// Waits for the members, and gives those that have not exited. The value is ignored.
-pub static MEMBERS: Routine = words!(2, members);
+pub static MEMBERS: Routine = words!(2, Waits, members);
 
 /// The members whose value is not zero.
-pub static BALLOT: Routine = words!(2, ballot);
+pub static BALLOT: Routine = words!(2, Waits, ballot);
 
 /// The value of the lane that the third source names.
-pub static SHUFFLE: Routine = words!(3, shuffle);
+pub static SHUFFLE: Routine = words!(3, Waits, shuffle);
 
 /// The members that have the same value.
-pub static MATCH: Routine = words!(2, matching);
+pub static MATCH: Routine = words!(2, Waits, matching);
 
 /// The members' values, combined by the [`Reduction`] in the immediate.
-pub static REDUCE: Routine = words!(2, reduce);
+pub static REDUCE: Routine = words!(2, Waits, reduce);
 
 /// The operations of `redux.sync`, as names and functions.
 pub static REDUCTIONS: [(&str, Reduction); 8] = [

@@ -23,8 +23,8 @@ pub struct BarrierRequest {
 pub struct BarrierVotes {
     /// Threads whose predicate was true.
     pub ayes: u32,
-    /// Threads whose predicate was false.
-    pub noes: u32,
+    /// Whether any thread's was false.
+    pub is_opposed: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -73,8 +73,10 @@ impl Barriers {
         barrier.arrived |= 1 << warp;
         barrier.arrivals += 1;
         barrier.expected = request.threads.div_ceil(LANES as u32);
-        barrier.votes.ayes += request.votes.count_ones();
-        barrier.votes.noes += (live_lanes & !request.votes).count_ones();
+        if request.votes != 0 {
+            barrier.votes.ayes += request.votes.count_ones();
+        }
+        barrier.votes.is_opposed |= live_lanes & !request.votes != 0;
         if request.waits {
             barrier.waiting |= 1 << warp;
             self.runnable &= !(1 << warp);
@@ -84,7 +86,7 @@ impl Barriers {
     }
 
     fn release_if_complete(&mut self, id: usize) {
-        let barrier = self.barriers[id];
+        let barrier = &self.barriers[id];
         if barrier.arrivals == barrier.expected || self.live & !barrier.arrived == 0 {
             self.runnable |= barrier.waiting;
             lanes(barrier.waiting).for_each(|warp| self.votes[warp] = barrier.votes);

@@ -7,7 +7,7 @@ use super::cluster::Warp;
 use super::context::{Context, Stop};
 use super::strands::Wait;
 use crate::FaultKind;
-use crate::code::{Code, FrameRange, Ip, Plane, Slot, first_lane, lanes};
+use crate::code::{Code, FrameRange, Ip, LANES, Plane, STOP, Slot, first_lane};
 use crate::layout::{LOCAL_END, LOCAL_START};
 
 /// What a call costs on a GPU's stack at the least: its return address.
@@ -15,6 +15,16 @@ const CALL_BYTES: u32 = 8;
 
 /// Local memory stays addressable this far below the lowest frame, as unused stack is on a GPU.
 const STACK_SLACK: u32 = 1024;
+
+/// Each lane's bit of a mask. Testing these needs only the SIMD that every processor has.
+const LANE_BITS: [u32; LANES] = {
+    let (mut bits, mut lane) = ([0; LANES], 0);
+    while lane < LANES {
+        bits[lane] = 1 << lane;
+        lane += 1;
+    }
+    bits
+};
 
 /// Where a caller keeps the arguments and results of one call.
 pub struct CallSite {
@@ -74,16 +84,20 @@ impl Warp {
 
     /// Copies parameters from one frame to another.
     fn pass(&mut self, from: (u32, &[FrameRange]), to: (u32, &[FrameRange]), mask: u32) {
+        let kept: Option<Plane> =
+            (!self.strands.is_empty()).then(|| Plane(LANE_BITS.map(|bit| if mask & bit == 0 { u32::MAX } else { 0 })));
         for (source, target) in from.1.iter().zip(to.1) {
             let (source_row, target_row) =
                 (Self::stack_row(from.0 + source.offset), Self::stack_row(to.0 + target.offset));
             for word in 0..source.size.min(target.size).div_ceil(4) as usize {
-                let values = self.stack[source_row - word];
-                let row = &mut self.stack[target_row - word];
-                if self.strands.is_empty() {
-                    *row = values;
-                } else {
-                    lanes(mask).for_each(|lane| row.0[lane] = values.0[lane]);
+                let Ok([values, row]) = self.stack.get_disjoint_mut([source_row - word, target_row - word]) else {
+                    continue;
+                };
+                match &kept {
+                    None => *row = *values,
+                    Some(kept) => (0..LANES).for_each(|lane| {
+                        row.0[lane] = values.0[lane] ^ ((values.0[lane] ^ row.0[lane]) & kept.0[lane])
+                    }),
                 }
             }
         }
@@ -143,8 +157,9 @@ impl Context<'_> {
             Some(free) => *free = call,
             None => self.warp.calls.push(call),
         }
-        self.park(callee.ops.as_ptr(), mask, Wait::Ready);
-        Ok(self.choose())
+        // No ready strand was deeper than the caller, so the callee runs next and has no other to meet.
+        self.meet = STOP;
+        Ok(self.resume(callee.ops.as_ptr(), mask, self.call))
     }
 
     /// Returns the lanes of `mask`, which stand just before `end`, to their caller.
@@ -163,6 +178,9 @@ impl Context<'_> {
         let site = unsafe { &*call.site };
         let caller_frame = self.warp.calls[call.caller as usize].frame_address;
         self.warp.pass((call.frame_address, &self.code.frame.results), (caller_frame, &site.results), mask);
+        if self.warp.strands.is_empty() {
+            return self.resume(call.return_to, mask, call.caller);
+        }
         self.call = call.caller;
         self.park(call.return_to, mask, Wait::Ready);
         self.choose()

@@ -8,11 +8,16 @@ use super::barrier::{BarrierRequest, Barriers, ClusterBarrier};
 use super::calls::Call;
 use super::context::{Context, Outcome};
 use super::grid::Grid;
+use super::polling::Polls;
+use super::prologue::Prologue;
 use super::strands::{Strand, Wait};
 use super::worker::Worker;
 use crate::code::{ALL_LANES, LANES, Plane};
 use crate::layout::{LOCAL_END, RANK_SHIFT, STACK_TOP};
 use crate::{Fault, FaultKind};
+
+/// Recording a prologue pays in a launch of this many warps.
+const PROLOGUE_WARPS: u64 = 16;
 
 /// The state of 32 threads. Its buffers are reused without clearing, as a GPU's are.
 #[derive(Default)]
@@ -36,9 +41,10 @@ pub struct Warp {
     pub barrier: Option<BarrierRequest>,
     /// Each lane's phase of the cluster barrier.
     pub cluster_phases: u32,
-    /// A digest of what recent polling instructions saw.
-    pub(super) polls: [u64; Self::POLL_SITES],
+    pub(super) polls: Polls,
     pub(super) long_runs: u32,
+    /// Whether it has yet to have a turn.
+    is_new: bool,
 }
 
 /// A special register, or the like, that is the same for a whole block.
@@ -88,13 +94,11 @@ pub struct Cluster {
 }
 
 impl Warp {
-    pub(super) const POLL_SITES: usize = 8;
-
     fn start(&mut self, rank: usize, index: usize, grid: &Grid) {
         let threads = (grid.block_threads as usize - index * LANES).min(LANES);
         (self.index, self.rank, self.live) = (index, rank, ALL_LANES >> (LANES - threads));
         (self.barrier, self.cluster_phases, self.long_runs) = (None, 0, 0);
-        self.polls = Default::default();
+        (self.polls, self.is_new) = (Default::default(), true);
         self.stack_bottom = LOCAL_END;
         let frame = &grid.code.frame;
         let call = Call {
@@ -141,7 +145,7 @@ impl Block {
 
 impl Cluster {
     /// Makes this the launch's cluster of a given number, at the kernel's first instruction.
-    pub fn start(&mut self, number: u64, grid: &Grid) {
+    pub fn start(&mut self, number: u64, worker: &mut Worker, grid: &Grid) {
         let (blocks, warps) = (grid.cluster_blocks as usize, grid.thread_ids.len());
         self.blocks.resize_with(blocks, Block::default);
         if self.warps.len() < blocks * warps {
@@ -155,6 +159,11 @@ impl Cluster {
         }
         self.barrier = ClusterBarrier::new(grid.cluster_blocks * grid.block_threads);
         self.next = 0;
+        if worker.prologue.is_none() && grid.clusters.saturating_mul((blocks * warps) as u64) >= PROLOGUE_WARPS {
+            let cx = Context::new(&mut self.warps[0], &mut self.blocks, &mut self.barrier, worker, grid);
+            worker.prologue = Some(Prologue::record(cx));
+            self.warps[0].start(0, 0, grid);
+        }
     }
 
     /// Gives the warps turns until all are done or stuck, or the worker's budget runs out.
@@ -169,7 +178,10 @@ impl Cluster {
                 if self.blocks[warp.rank].barriers.runnable >> warp.index & 1 == 0 {
                     continue;
                 }
-                match Context::run(warp, &mut self.blocks, &mut self.barrier, worker, grid) {
+                if let Some(prologue) = worker.prologue.as_ref().filter(|_| std::mem::take(&mut warp.is_new)) {
+                    worker.executed += prologue.replay(warp);
+                }
+                match Context::new(warp, &mut self.blocks, &mut self.barrier, worker, grid).run() {
                     Outcome::Blocked => worker.advanced = true,
                     Outcome::Stalled => stalled = true,
                     Outcome::Asleep(time) => alarm = Some(alarm.map_or(time, |other| other.min(time))),

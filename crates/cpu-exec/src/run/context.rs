@@ -10,9 +10,6 @@ use super::worker::Worker;
 use crate::code::{Argument, Class, Code, Ip, LANES, Op, Plane, STOP, Slot};
 use crate::{Fault, FaultKind};
 
-/// How many fruitless polls in one turn mean that a loop is waiting for another thread.
-const STALL_LIMIT: u32 = 3;
-
 /// A fault in one lane.
 pub struct Stop(Box<(usize, FaultKind)>);
 
@@ -61,7 +58,8 @@ pub struct Context<'a> {
     pub frame_address: u32,
     /// The values of a warp-wide operation whose lanes arrived apart, while it runs for each part.
     pub exchange: Option<Box<Exchange>>,
-    pub(super) stalls: u32,
+    /// Whether the next backward jump should ask if its loop is waiting.
+    pub(super) is_suspect: bool,
     pub(super) outcome: Outcome,
     /// The warp.
     pub warp: &'a mut Warp,
@@ -76,15 +74,15 @@ pub struct Context<'a> {
 }
 
 impl<'a> Context<'a> {
-    /// Runs a warp until it exits, waits or has had its turn.
-    pub(super) fn run(
+    #[inline(always)]
+    pub(super) fn new(
         warp: &'a mut Warp,
         blocks: &'a mut [Block],
         cluster_barrier: &'a mut ClusterBarrier,
         worker: &'a mut Worker,
         grid: &'a Grid<'a>,
-    ) -> Outcome {
-        let mut cx = Self {
+    ) -> Self {
+        Self {
             banks: [std::ptr::null_mut(); 2],
             flags: std::ptr::null_mut(),
             active: 0,
@@ -96,47 +94,50 @@ impl<'a> Context<'a> {
             code: grid.code,
             frame_address: 0,
             exchange: None,
-            stalls: 0,
+            is_suspect: warp.polls.wants_look(),
             outcome: Outcome::Blocked,
             warp,
             blocks,
             cluster_barrier,
             worker,
             grid,
-        };
-        cx.wake();
-        let mut ip = cx.choose();
-        while ip != STOP {
-            ip = cx.dispatch(ip);
-            if ip != STOP {
-                ip = cx.suspend(ip);
-            }
         }
-        cx.warp.live = cx.live;
-        cx.worker.budget = cx.budget;
-        cx.worker.executed = cx.executed;
-        cx.worker.stalled |= cx.stalls != 0;
-        cx.outcome
     }
 
+    /// Runs the warp until it exits, waits or has had its turn.
     #[inline(always)]
-    fn dispatch(&mut self, mut ip: Ip) -> Ip {
-        while ip < self.meet {
-            // SAFETY: handlers return only operations of the running function, which ends in one that never falls through.
-            let op = unsafe { &*ip };
-            let mut mask = self.active;
-            if op.guard != 0 {
-                let guard = u32::from(op.guard);
-                mask &= self.flag(Slot(guard / 2 - 1)) ^ (guard & 1).wrapping_neg();
-                if mask == 0 {
-                    ip = ip.wrapping_add(1);
-                    continue;
-                }
+    pub(super) fn run(&mut self) -> Outcome {
+        self.wake();
+        let mut ip = self.choose();
+        loop {
+            while ip < self.meet {
+                ip = self.step(ip);
             }
-            // SAFETY: the operation is the running function's, and this is its own handler.
-            ip = unsafe { (op.run)(self, ip, mask) };
+            if ip == STOP {
+                break;
+            }
+            ip = self.suspend(ip);
         }
-        ip
+        self.warp.live = self.live;
+        self.worker.budget = self.budget;
+        self.worker.executed = self.executed;
+        self.worker.stalled |= std::mem::take(&mut self.warp.polls.stalls) != 0;
+        std::mem::replace(&mut self.outcome, Outcome::Blocked)
+    }
+
+    /// Runs one operation, and gives the next.
+    #[inline(always)]
+    pub(super) fn step(&mut self, ip: Ip) -> Ip {
+        let (op, mut mask) = (self.op(ip), self.active);
+        if op.guard != 0 {
+            let guard = u32::from(op.guard);
+            mask &= self.flag(Slot(guard / 2 - 1)) ^ (guard & 1).wrapping_neg();
+            if mask == 0 {
+                return ip.wrapping_add(1);
+            }
+        }
+        // SAFETY: the operation is the running function's, and this is its own handler.
+        unsafe { (op.run)(self, ip, mask) }
     }
 
     /// The operation at a place in the running function.
@@ -219,31 +220,6 @@ impl<'a> Context<'a> {
         &mut self.blocks[self.warp.rank]
     }
 
-    /// Notes that an instruction saw what a waiting thread would see.
-    pub fn stall(&mut self) {
-        self.stalls += 1;
-    }
-
-    /// Notes what a load or atomic that could be polling has seen. The same again counts as a stall.
-    #[inline]
-    pub fn poll(&mut self, ip: Ip, address: u64, value: u64) {
-        let seen = (ip.addr() as u64 ^ address.rotate_left(17)).wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ value;
-        let last = &mut self.warp.polls[ip.addr() / size_of::<Op>() % Warp::POLL_SITES];
-        self.stalls += u32::from(*last == seen);
-        *last = seen;
-    }
-
-    /// Counts a backward jump, and says whether the strand should give way.
-    #[inline(always)]
-    pub fn must_yield(&mut self) -> bool {
-        self.budget -= 1;
-        self.budget < 0 || self.is_spinning()
-    }
-
-    pub(super) fn is_spinning(&self) -> bool {
-        self.stalls >= STALL_LIMIT
-    }
-
     /// `threadIdx` of a lane.
     pub fn thread_id(&self, lane: usize) -> [u32; 3] {
         self.grid.thread_ids[self.warp.index].each_ref().map(|plane| plane.0[lane])
@@ -253,11 +229,11 @@ impl<'a> Context<'a> {
     #[cold]
     pub fn fail(&mut self, ip: Ip, stop: Stop) -> Ip {
         let (lane, kind) = *stop.0;
-        let index = (ip.addr() - self.code.ops.as_ptr().addr()) / size_of::<Op>();
+
         self.outcome = Outcome::Faulted(Box::new(Fault {
             kind,
             function: self.code.name.clone(),
-            line: self.code.lines[index],
+            line: self.code.lines[self.code.index_of(ip)],
             block: self.blocks[self.warp.rank].id(),
             thread: self.thread_id(lane),
         }));

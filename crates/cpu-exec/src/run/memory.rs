@@ -121,12 +121,8 @@ impl Translations {
     }
 
     #[inline(always)]
-    fn find(&mut self, device: &dyn Device, ip: Ip, address: u64) -> Option<Region> {
-        let site = ip.addr() / align_of::<Op>() % Self::SITES;
-        if address.wrapping_sub(self.sites[site].start) >= self.sites[site].len {
-            self.fill(device, site, address)?;
-        }
-        Some(self.sites[site])
+    fn site(ip: Ip) -> usize {
+        ip.addr() / align_of::<Op>() % Self::SITES
     }
 
     #[inline(never)]
@@ -152,7 +148,18 @@ impl Translations {
 impl Context<'_> {
     /// The range that holds an address, if the operation at `ip` may use it.
     #[inline(always)]
-    pub fn reach(&mut self, ip: Ip, mut window: Window, mut address: u64, writes: bool) -> Option<Reach> {
+    pub fn reach(&mut self, ip: Ip, window: Window, address: u64, writes: bool) -> Option<Reach> {
+        let reach = self.cached_reach(ip, window, address, writes);
+        if reach.is_some() || !window.is_wide() {
+            return reach;
+        }
+        self.worker.translations.fill(self.grid.device, Translations::site(ip), address)?;
+        self.cached_reach(ip, Window::Global, address, writes)
+    }
+
+    /// The same, but in global memory only if the operation has just used that range.
+    #[inline(always)]
+    pub fn cached_reach(&mut self, ip: Ip, mut window: Window, mut address: u64, writes: bool) -> Option<Reach> {
         if window == Window::Generic {
             (window, address) = match address {
                 _ if !GENERIC_WINDOWS.contains(&address) => (Window::Global, address),
@@ -167,8 +174,9 @@ impl Context<'_> {
         let short = address as u32;
         match window {
             Window::Generic | Window::Global => {
-                let region = self.worker.translations.find(self.grid.device, ip, address)?;
-                within(region.host, region.len, address - region.start).filter(|_| region.writable || !writes)
+                let region = &self.worker.translations.sites[Translations::site(ip)];
+                within(region.host, region.len, address.wrapping_sub(region.start))
+                    .filter(|_| region.writable || !writes)
             }
             Window::Shared => {
                 let block = self.blocks.get_mut((short >> RANK_SHIFT) as usize)?;

@@ -9,7 +9,9 @@ mod cluster;
 mod context;
 mod grid;
 mod memory;
+mod polling;
 mod pool;
+mod prologue;
 mod strands;
 mod worker;
 

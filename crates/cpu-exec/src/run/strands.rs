@@ -86,6 +86,23 @@ impl Context<'_> {
         self.choose()
     }
 
+    /// Makes the lanes of `mask`, whose request is made, wait for a block barrier before they go on at `ip`.
+    #[inline]
+    pub fn wait_at_barrier(&mut self, ip: Ip, mask: u32) -> Ip {
+        if mask != self.live {
+            return self.wait(ip, mask, Wait::Barrier);
+        }
+        let is_passed = self.arrive_at_barrier();
+        self.warp.barrier = None;
+        if is_passed {
+            return ip;
+        }
+        // The block gives the warp no turn until the barrier completes.
+        self.leave(ip, mask);
+        self.warp.strands.push(Strand { ip, lanes: mask, call: self.call, wait: Wait::Ready });
+        STOP
+    }
+
     /// Makes the lanes of `mask` try the operation at `ip` again later.
     pub fn retry(&mut self, ip: Ip, mask: u32, wait: Wait) -> Ip {
         self.leave(ip.wrapping_add(1), mask);
@@ -96,15 +113,18 @@ impl Context<'_> {
         self.choose()
     }
 
-    /// Ends a strand's turn at the head of a loop.
+    /// At the head of a loop, ends a strand's turn if it is waiting or the budget has run out.
     #[cold]
     pub fn give_way(&mut self, ip: Ip) -> Ip {
-        if self.is_spinning() {
-            self.stalls = 1;
+        if self.is_spinning(ip) {
             return self.wait(ip, self.active, Wait::Deferred);
+        } else if self.budget >= 0 {
+            return ip;
         }
         self.warp.long_runs += 1;
-        if self.warp.long_runs.is_multiple_of(LONG_RUN) {
+        if self.warp.long_runs.is_multiple_of(LONG_RUN)
+            && self.warp.strands.iter().any(|other| other.wait == Wait::Ready)
+        {
             self.budget = LANES as i32;
             return self.wait(ip, self.active, Wait::Deferred);
         }
@@ -129,6 +149,7 @@ impl Context<'_> {
     }
 
     /// Readies, at the start of a turn, the strands whose wait is over.
+    #[inline]
     pub(super) fn wake(&mut self) {
         let passed_barrier = self.warp.barrier.take_if(|request| request.arrived).is_some();
         for strand in &mut self.warp.strands {
@@ -162,10 +183,16 @@ impl Context<'_> {
                 }
             },
         };
-        self.active = strand.lanes;
-        self.enter(strand.call);
-        self.executed = self.executed.wrapping_sub(self.op(strand.ip).position.into());
-        strand.ip
+        self.resume(strand.ip, strand.lanes, strand.call)
+    }
+
+    /// Makes some lanes the running strand.
+    #[inline(always)]
+    pub(super) fn resume(&mut self, ip: Ip, lanes: u32, call: u32) -> Ip {
+        self.active = lanes;
+        self.enter(call);
+        self.executed = self.executed.wrapping_sub(self.op(ip).position.into());
+        ip
     }
 
     /// Removes the next strand to run, joined with all that stand at the same place, and sets `meet`.

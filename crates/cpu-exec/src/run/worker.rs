@@ -10,6 +10,7 @@ use super::cluster::{Cluster, Progress};
 use super::grid::Grid;
 use super::memory::Translations;
 use super::pool;
+use super::prologue::Prologue;
 use crate::{Fault, FaultKind};
 
 /// Backward jumps in one slice: about a millisecond of a short loop.
@@ -40,6 +41,7 @@ pub struct Worker {
     /// Whether something happened in this round of turns that may free a waiting warp.
     pub advanced: bool,
     pub(super) translations: Translations,
+    pub(super) prologue: Option<Prologue>,
 }
 
 thread_local! {
@@ -87,15 +89,16 @@ impl Shift<'_> {
             {
                 share();
             }
+            let wants_company = grid.launch.cooperative.is_some() && !round.finished;
+            if wants_company && self.admit(fair_share.saturating_sub(self.resident.len())) {
+                continue;
+            }
             if round.finished || round.busy {
                 stalled_since = None;
                 busy_rounds = if round.finished { 0 } else { busy_rounds + 1 };
                 if busy_rounds % LONG_RUN == LONG_RUN - 1 {
                     self.admit(1);
                 }
-                continue;
-            }
-            if grid.launch.cooperative.is_some() && self.admit(fair_share.saturating_sub(self.resident.len())) {
                 continue;
             }
             let now = Instant::now();
@@ -122,7 +125,7 @@ impl Shift<'_> {
             && let Some(number) = self.grid.claim()
         {
             let mut cluster = self.spare.pop().unwrap_or_default();
-            cluster.start(number, self.grid);
+            cluster.start(number, &mut self.worker, self.grid);
             self.resident.push(cluster);
         }
         self.resident.len() > before

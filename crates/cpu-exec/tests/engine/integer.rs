@@ -70,6 +70,28 @@ fn arithmetic() {
 }
 
 #[test]
+fn fused_pairs() {
+    for (ty, signed) in [("s32", true), ("u32", false)] {
+        let scaled = move |a: u64, count: u32| (number(a, 32, signed) << count) as u64;
+        check(&format!("mul.wide.{ty} %d5, %r1, 16; add.s64 %d0, %d5, %d2"), |a, b, _| b.wrapping_add(scaled(a, 4)));
+        check(&format!("cvt.s64.{ty} %d5, %r1; add.s64 %d0, %d2, %d5"), |a, b, _| b.wrapping_add(scaled(a, 0)));
+        check(&format!("cvt.s64.{ty} %d5, %r1; shl.b64 %d6, %d5, 31; add.s64 %d0, %d2, %d6"), |a, b, _| {
+            b.wrapping_add(scaled(a, 31))
+        });
+        // The first half's source changes in between.
+        check(&format!("mul.wide.{ty} %d5, %r1, 4; mov.b32 %r1, 0; add.s64 %d0, %d2, %d5"), |a, b, _| {
+            b.wrapping_add(scaled(a, 2))
+        });
+        check(&format!("cvt.s64.{ty} %d5, %r1; setp.eq.u64 %p0, %d5, 0xffffffff"), |a, _, _| {
+            (scaled(a, 0) == 0xffff_ffff).into()
+        });
+    }
+    check("shl.b64 %d0, %d1, 7", |a, _, _| a << 7);
+    check("and.b64 %d5, %d1, 3; setp.ne.u64 %p0, %d5, 0", |a, _, _| (a & 3 != 0).into());
+    check("and.b32 %r1, %r1, %r2; setp.eq.u32 %p0, %r1, 0", |a, b, _| ((a & b) as u32 == 0).into());
+}
+
+#[test]
 fn carry_chains() {
     check("sub.cc.u32 %r5, %r1, %r2; addc.u32 %r0, 0, 0", |a, b, _| (a as u32 >= b as u32).into());
     let halves = "{ .reg .b32 x, y, z, w; mov.b64 {x, y}, %d1; mov.b64 {z, w}, %d2;";

@@ -108,6 +108,21 @@ fn the_first_block_may_wait_for_the_last() {
 }
 
 #[test]
+fn a_wait_that_counts_its_turns_lets_its_own_warp_on() {
+    let body =
+        "setp.eq.u32 %p0, %i, 31; @%p0 bra SET; mov.u32 %r1, 0; SPIN: add.u32 %r1, %r1, 1; ld.volatile.u32 %r0, [%b];
+        setp.eq.u32 %p1, %r0, 0; @%p1 bra SPIN; st.u32 [%b+4], %r1; SET: mov.u32 %r0, 7; st.volatile.u32 [%b], 7;";
+    check_block("", body, 32, |_| 7);
+}
+
+#[test]
+fn a_working_loop_with_a_volatile_load_keeps_its_warp_together() {
+    let body = "mov.u32 %r1, 0; mul.lo.u32 %r2, %i, 50; LOOP: ld.volatile.u32 %r3, [%b]; add.u32 %r1, %r1, 1; add.u32 %r1, %r1, %r3;
+        setp.lt.u32 %p0, %r1, %r2; @%p0 bra LOOP; activemask.b32 %r0;";
+    check_block("", body, 32, |_| u32::MAX);
+}
+
+#[test]
 fn a_kernel_may_wait_for_one_on_another_thread() {
     let machine = Machine::default();
     let flag = machine.zeros(1);

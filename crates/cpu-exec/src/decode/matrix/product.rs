@@ -1,7 +1,8 @@
 //! `mma` and `wmma.mma`, and the arithmetic that `wgmma` shares with them.
 
 use capsan_ptx::Type;
-use fearless_simd::{Level, dispatch};
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch, f32x4, f32x8};
 
 use super::fragment::{Element, Fragment, Role, Shape};
 use crate::code::{Argument, Class, LANES, lanes};
@@ -14,7 +15,8 @@ use crate::run::Context;
 pub trait Number: Copy + Default + From<f32> + Send + Sync + 'static {
     fn read(cx: &Context, argument: Argument) -> [Self; LANES];
     fn write(cx: &mut Context, argument: Argument, values: &[Self; LANES], mask: u32);
-    fn plus_product(self, a: Self, b: Self) -> Self;
+    /// Adds the products along `k` to the even and the odd columns of a tile.
+    fn add_products<S: Simd>(simd: S, sums: &mut [[Self; LANES]; 2], a: &[[[Self; 4]; 8]], b: [&[[Self; 4]]; 2]);
 }
 
 impl Number for f32 {
@@ -32,10 +34,30 @@ impl Number for f32 {
         }
     }
 
-    /// The factors are so short that their product is exact.
+    /// The factors are so short that their product is exact, so it does not matter whether `mul_add` is fused.
     #[inline(always)]
-    fn plus_product(self, a: Self, b: Self) -> Self {
-        self + a * b
+    fn add_products<S: Simd>(
+        simd: S,
+        sums: &mut [[Self; LANES]; 2],
+        a: &[[[Self; 4]; 8]],
+        [even, odd]: [&[[Self; 4]]; 2],
+    ) {
+        let stored = sums.as_flattened_mut().as_chunks_mut::<8>().0;
+        let mut vectors = [f32x8::splat(simd, 0.0); 8];
+        for (vector, stored) in vectors.iter_mut().zip(&*stored) {
+            *vector = f32x8::load_array(simd, *stored);
+        }
+        for ((a, even), odd) in a.iter().zip(even).zip(odd) {
+            let b =
+                [f32x8::block_splat(f32x4::load_array(simd, *even)), f32x8::block_splat(f32x4::load_array(simd, *odd))];
+            for (index, vector) in vectors.iter_mut().enumerate() {
+                *vector =
+                    f32x8::load_array(simd, a.as_flattened().as_chunks().0[index % 4]).mul_add(b[index / 4], *vector);
+            }
+        }
+        for (vector, stored) in vectors.iter().zip(stored) {
+            vector.store_array(stored);
+        }
     }
 }
 
@@ -49,8 +71,14 @@ impl Number for f64 {
     }
 
     #[inline(always)]
-    fn plus_product(self, a: Self, b: Self) -> Self {
-        a.mul_add(b, self)
+    fn add_products<S: Simd>(_: S, sums: &mut [[Self; LANES]; 2], a: &[[[Self; 4]; 8]], b: [&[[Self; 4]]; 2]) {
+        for (sum, b) in sums.iter_mut().zip(b) {
+            for (a, b) in a.iter().zip(b) {
+                for (lane, sum) in sum.iter_mut().enumerate() {
+                    *sum = a.as_flattened()[lane].mul_add(b[lane % 4], *sum);
+                }
+            }
+        }
     }
 }
 
@@ -84,14 +112,21 @@ impl<T: Number> Factors<T> {
 
     /// Takes A or B from one register for each element of a lane.
     pub fn fill(&mut self, cx: &Context, fragment: Fragment, elements: &[Argument]) {
-        let run = fragment.per_register();
-        for (index, &element) in elements.iter().enumerate() {
-            let ((row, column), values) = (fragment.position(0, index), T::read(cx, element));
-            for (group, values) in values.as_chunks::<4>().0.iter().enumerate() {
-                for (member, &value) in values.iter().enumerate() {
-                    match fragment.role {
-                        Role::A => self.set_a(row + group, column + member * run, value),
-                        _ => self.set_b(row + member * run, column + group, value),
+        let (run, depth) = (fragment.per_register(), self.shape.k);
+        for (tile, elements) in elements.chunks(run).enumerate() {
+            let (row, column) = fragment.position(0, tile * run);
+            for (index, &element) in elements.iter().enumerate() {
+                let values = T::read(cx, element);
+                // Each lane of a group of four holds another `k` for the group's row or column.
+                for member in 0..4 {
+                    let of_group = |group: usize| values[4 * group + member];
+                    if fragment.role == Role::A {
+                        self.a[row / 8 * depth + column + index + member * run] =
+                            std::array::from_fn(|group| [of_group(group); 4]);
+                    } else {
+                        let first = column / 4 * depth + row + index + member * run;
+                        self.b[first] = [0, 2, 4, 6].map(of_group);
+                        self.b[first + depth] = [1, 3, 5, 7].map(of_group);
                     }
                 }
             }
@@ -102,24 +137,17 @@ impl<T: Number> Factors<T> {
     pub fn accumulate(&self, cx: &mut Context, results: &[Argument], addends: Option<&[Argument]>, mask: u32) {
         let addend = |index: usize| addends.map_or([T::default(); LANES], |addends| T::read(cx, addends[index]));
         let mut sums: Vec<_> = (0..results.len()).map(addend).collect();
-        dispatch!(Level::new(), _ => self.add_product(&mut sums));
+        dispatch!(Level::new(), simd => self.add_product(simd, &mut sums));
         results.iter().zip(&sums).for_each(|(&result, sum)| T::write(cx, result, sum, mask));
     }
 
     #[inline(always)]
-    fn add_product(&self, sums: &mut [[T; LANES]]) {
+    fn add_product<S: Simd>(&self, simd: S, sums: &mut [[T; LANES]]) {
         let (k, tiles_down) = (self.shape.k, self.shape.m / 8);
         for (tile, pair) in sums.as_chunks_mut::<2>().0.iter_mut().enumerate() {
             let (a, (even, odd)) =
                 (&self.a[tile % tiles_down * k..][..k], self.b[tile / tiles_down * 2 * k..][..2 * k].split_at(k));
-            let [mut even_sum, mut odd_sum] = *pair;
-            for ((a, even), odd) in a.iter().zip(even).zip(odd) {
-                for lane in 0..LANES {
-                    even_sum[lane] = even_sum[lane].plus_product(a.as_flattened()[lane], even[lane % 4]);
-                    odd_sum[lane] = odd_sum[lane].plus_product(a.as_flattened()[lane], odd[lane % 4]);
-                }
-            }
-            *pair = [even_sum, odd_sum];
+            T::add_products(simd, pair, a, [even, odd]);
         }
     }
 }
