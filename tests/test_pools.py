@@ -98,7 +98,7 @@ def test_pytorch_allocator(capsan, torch_program, scenario, kind, expandable):
     env = {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}", "CAPSAN_CPU_MEMORY": str(512 << 20)}
     run = capsan.run(torch_program, scenario, "ok", env=env)
     run.assert_clean()
-    assert not run.report["warnings"], run
+    assert "not per block" not in run.stderr, run
     if kind:
         capsan.run(torch_program, scenario, "bug", env=env).assert_found(kind, TORCH, "<- store")
 

@@ -52,3 +52,19 @@ def test_training_gives_no_finding(capsan, mode):
     checked = json.loads(run.stdout)
     assert checked["loss"] == pytest.approx(native["loss"], rel=0.02)
     print(f"a checked step takes {checked['step_seconds'] / native['step_seconds']:.3f} times a native one")
+
+
+def test_compiled_graphs_raise_no_alarm(capsan, tmp_path):
+    pytest.importorskip("torch")
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    run = capsan.run(sys.executable, FOLDER / "compiled_graphs.py", env=env, timeout=400)
+    assert run.status == 0 and not run.findings and run.coverage["launches"] > run.coverage["unchecked_launches"], run
+
+
+@pytest.mark.gpu
+def test_cupy_pool_delays_reuse_unseen(capsan):
+    pytest.importorskip("cupy")
+    source = FOLDER / "cupy_pool.py"
+    run = capsan.run(sys.executable, source)
+    run.assert_found("use-after-free")
+    assert run.stdout.split() == ["199.0", "0", "0"] and mentions(run, source, "<- freed"), run

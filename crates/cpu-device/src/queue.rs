@@ -91,6 +91,7 @@ impl Queue {
 
     fn serve(&self) {
         IS_STREAM_THREAD.set(true);
+        leave_signals_to_the_program();
         while let Some((after, work)) = self.next() {
             after.iter().for_each(Ticket::wait);
             if catch_unwind(AssertUnwindSafe(move || work.run(&self.context))).is_err() {
@@ -144,5 +145,19 @@ impl Ticket {
         if self.position > self.queue.completed.load(Ordering::Acquire) + DEPTH {
             self.queue.wait_for(self.position - DEPTH / 2);
         }
+    }
+}
+
+/// A program that blocks a signal in order to wait for it must not have it delivered here instead.
+fn leave_signals_to_the_program() {
+    use libc::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
+    // SAFETY: the set is initialised before it is read.
+    unsafe {
+        let mut blocked = std::mem::zeroed();
+        libc::sigemptyset(&raw mut blocked);
+        for signal in [SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH] {
+            libc::sigaddset(&raw mut blocked, signal);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const blocked, std::ptr::null_mut());
     }
 }

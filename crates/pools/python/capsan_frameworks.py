@@ -103,4 +103,5 @@ def hook_cupy_pool(cuda: Any) -> None:
     # The program sees the pool as it would be with no quarantine.
     for name in ("free_all_blocks", "n_free_blocks", "used_bytes", "free_bytes"):
         setattr(MemoryPool, name, after_draining(getattr(cuda.MemoryPool, name)))
+    MemoryPool.__module__, MemoryPool.__qualname__ = cuda.__name__, "MemoryPool"
     cuda.MemoryPool = MemoryPool

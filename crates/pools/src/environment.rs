@@ -5,6 +5,9 @@ use std::ffi::{OsStr, OsString};
 use std::path::Path;
 use std::{fs, io};
 
+/// The file that holds our hooks in Python.
+pub(crate) const FRAMEWORKS: &str = "capsan_frameworks.py";
+
 /// Writes what Python should run at start-up into `folder`, and returns the variables to set.
 ///
 /// `runtime` is the path of the preloaded library. What the user has set is kept.
@@ -27,7 +30,7 @@ pub fn prepare(folder: &Path, runtime: &Path) -> Vec<(&'static str, OsString)> {
 fn write_hooks(folder: &Path) -> io::Result<()> {
     fs::create_dir(folder)?;
     fs::write(folder.join("sitecustomize.py"), include_str!("../python/sitecustomize.py"))?;
-    fs::write(folder.join("capsan_frameworks.py"), include_str!("../python/capsan_frameworks.py"))
+    fs::write(folder.join(FRAMEWORKS), include_str!("../python/capsan_frameworks.py"))
 }
 
 fn before(name: &'static str, ours: &OsStr, separator: &str) -> (&'static str, OsString) {

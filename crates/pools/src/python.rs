@@ -148,7 +148,8 @@ impl Interpreter {
         }
         let Interned { numbers, stacks } = &mut *INTERNED.lock();
         StackId(*numbers.entry(hasher.finish()).or_insert_with(|| {
-            stacks.push(self.calls().map(|(code, position)| self.describe(code, position)).collect());
+            let frames = self.calls().map(|(code, position)| self.describe(code, position));
+            stacks.push(frames.filter(|frame| !frame.file.ends_with(crate::environment::FRAMEWORKS)).collect());
             stacks.len() as u32
         }))
     }

@@ -165,7 +165,8 @@ impl Library {
         // vtable, which follows the offset and type information of its class, and has other data after it.
         unsafe {
             // An executable that names the variable has the copy that counts.
-            let variable: Result<*const _, _> = symbol(libc::RTLD_DEFAULT, ALLOCATOR).or_else(|_| symbol(handle, ALLOCATOR));
+            let variable: Result<*const _, _> =
+                symbol(libc::RTLD_DEFAULT, ALLOCATOR).or_else(|_| symbol(handle, ALLOCATOR));
             let allocator: *mut *const usize = *variable?;
             let vtable = *allocator.as_ref().ok_or("it has no allocator yet")?;
             let class = CStr::from_ptr(*(*vtable.sub(1) as *const *const c_char).add(1)).to_string_lossy();

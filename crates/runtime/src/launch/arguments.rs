@@ -8,7 +8,7 @@ use capsan_instrument::{Kernel, Resolved};
 
 use crate::context::Context;
 use crate::limits;
-use crate::memory::{self, Found, Object, Origin};
+use crate::memory::{self, Found, Object};
 
 const WORD: usize = size_of::<u64>();
 /// No memory that a kernel can reach lies below this.
@@ -123,11 +123,7 @@ impl Arguments {
     /// Whether some root lies in a pool, but in none of its blocks.
     #[inline]
     pub fn has_pool_bounds(&self) -> bool {
-        let is_block = |part: &std::sync::Arc<memory::Range>| matches!(part.history.origin, Origin::Block { .. });
-        let is_pool = |object: &Object| {
-            object.history().parts().is_some_and(|parts| parts.read().values().next().is_some_and(is_block))
-        };
-        self.objects.iter().flatten().any(is_pool)
+        self.objects.iter().flatten().any(|object| object.history().is_pool())
     }
 
     /// Works out the key of a proof. `shape` is all that it depends on besides the arguments.

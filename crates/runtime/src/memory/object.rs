@@ -65,6 +65,8 @@ pub struct Rare {
     pub name: Mutex<Option<String>>,
     /// The ranges inside it.
     pub parts: RwLock<Ranges>,
+    /// Whether one of those has ever been a block.
+    pub is_pool: AtomicBool,
     /// Its `CU_POINTER_ATTRIBUTE_SYNC_MEMOPS`.
     pub synchronous: AtomicBool,
 }
@@ -264,6 +266,12 @@ impl History {
     /// The rare fields, which this adds if need be.
     pub fn rare(&self) -> &Rare {
         self.rare.get_or_init(Box::default)
+    }
+
+    /// Whether blocks have been declared in it.
+    #[inline]
+    pub fn is_pool(&self) -> bool {
+        self.rare.get().is_some_and(|rare| rare.is_pool.load(Ordering::Relaxed))
     }
 
     /// The ranges inside the object, unless it never had any.

@@ -4,6 +4,7 @@
 //! capsan does not track, such as a pool of the host's own, is ignored.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use capsan_capability::{Capability, Permissions, Violation};
 use capsan_cuda_abi::*;
@@ -35,6 +36,9 @@ pub fn declare(call: &'static str, origin: Origin, base: u64, size: u64, permiss
             let part = Range::new(capability, 0, History::new(origin, CUcontext::NULL, moment));
             part.change(capability, permissions.unwrap_or(Permissions::ALL));
             edit.insert_part(parent, &part);
+            if let Origin::Block { .. } = origin {
+                parent.history().rare().is_pool.store(true, Ordering::Relaxed);
+            }
             true
         }
         Err(violation) => {
