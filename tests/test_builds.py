@@ -37,6 +37,10 @@ def test_lineinfo_is_enough(capsan, nvcc, flags):
     assert_checked(capsan, nvcc.build(MIXED, *flags, arch=None))
 
 
+def test_a_debug_build_keeps_its_inlined_frames(capsan, nvcc):
+    assert_checked(capsan, nvcc.build(MIXED, debug="-G"))
+
+
 def test_without_lineinfo_the_report_says_how_to_get_lines(capsan, nvcc):
     run = capsan.run(nvcc.build(MIXED, debug=""), "bug")
     run.assert_found("out-of-bounds")

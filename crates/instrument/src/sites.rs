@@ -1,6 +1,6 @@
 //! The table of sites, with the source position of each.
 
-use capsan_ptx::{Function, Instruction, Location, Position, Statement};
+use capsan_ptx::{Function, Inlining, Instruction, Location, Position, Statement};
 use rustc_hash::FxHashMap;
 
 use crate::flow::At;
@@ -28,6 +28,8 @@ pub(crate) struct Lines<'a> {
     tables: &'a LineTables,
     /// Each `.loc` with its statement, and the index of the one that it was inlined at.
     locations: Vec<(At, Location<'a>, Option<usize>)>,
+    /// The inlined calls of a `-G` build, which its `.loc` lines leave out.
+    inlining: Inlining<'a>,
 }
 
 impl Names {
@@ -51,7 +53,7 @@ impl<'a> Lines<'a> {
             latest.insert(location.position, locations.len());
             locations.push((at, location, caller));
         }
-        Self { function, tables, locations }
+        Self { function, tables, locations, inlining: tables.inlined.within(function) }
     }
 
     /// The function names and positions at a statement, innermost first.
@@ -66,6 +68,12 @@ impl<'a> Lines<'a> {
             chain.push((name.unwrap_or(self.function.name), location.position));
             chain.extend(location.inlined.filter(|_| caller.is_none()).map(|inlined| (self.function.name, inlined.at)));
             next = *caller;
+        }
+        if chain.len() == 1 {
+            for (depth, (callee, call)) in self.inlining.at(at).enumerate() {
+                chain[depth].0 = callee;
+                chain.push((self.function.name, call));
+            }
         }
         chain
     }

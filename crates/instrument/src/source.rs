@@ -3,7 +3,7 @@
 use std::collections::hash_map::Entry as Slot;
 use std::sync::OnceLock;
 
-use capsan_ptx::{DebugStrings, Entry, EntryKind, Header, Item, Linkage, Outline, ParseError, Space};
+use capsan_ptx::{DebugStrings, Entry, EntryKind, Header, InlinedCalls, Item, Linkage, Outline, ParseError, Space};
 use memchr::memmem;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -63,6 +63,7 @@ pub(crate) struct Place {
 pub(crate) struct LineTables {
     pub files: FxHashMap<u32, String>,
     pub names: DebugStrings,
+    pub inlined: InlinedCalls,
 }
 
 #[derive(Debug)]
@@ -196,15 +197,18 @@ impl Source {
         let unit = &self.units[unit];
         unit.lines.get_or_init(|| {
             let mut tables = LineTables::default();
-            let wanted = |entry: &&Entry| entry.kind == EntryKind::File || unit.name(entry) == ".debug_str";
+            let wanted = |entry: &&Entry| entry.kind == EntryKind::File || entry.kind == EntryKind::Section;
+            let (mut abbreviations, mut info) = ("", "");
             for entry in unit.outline.entries.iter().filter(wanted) {
                 match entry.parse(&unit.text) {
                     Ok(Item::File { index, path, .. }) => drop(tables.files.insert(index, path)),
-                    Ok(Item::Section { body, .. }) => tables.names = DebugStrings::new(body),
+                    Ok(Item::Section { name: ".debug_str", body }) => tables.names = DebugStrings::new(body),
+                    Ok(Item::Section { name: ".debug_abbrev", body }) => abbreviations = body,
+                    Ok(Item::Section { name: ".debug_info", body }) => info = body,
                     _ => {}
                 }
             }
-            tables
+            LineTables { inlined: InlinedCalls::new(abbreviations, info), ..tables }
         })
     }
 

@@ -3,23 +3,25 @@
 //! Invariant: this crate knows nothing of checks or drivers, and opens no files.
 
 mod access;
-mod debug_strings;
 mod effects;
 mod error;
+mod inlining;
 mod instruction;
 mod outline;
 mod parse;
 mod print;
+mod section;
 mod tree;
 mod types;
 
 pub use access::*;
-pub use debug_strings::DebugStrings;
 pub use effects::Call;
 pub use error::*;
+pub use inlining::{InlinedCalls, Inlining};
 pub use instruction::*;
 pub use outline::*;
 pub use parse::parse;
 pub use print::{Show, Shown};
+pub use section::DebugStrings;
 pub use tree::*;
 pub use types::*;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use capsan_image::{Arch, Code, Error, Image, Missing};
-use capsan_ptx::{DebugStrings, Item, Location, Operand, Space, Statement};
+use capsan_ptx::{DebugStrings, Function, InlinedCalls, Item, Location, Operand, Space, Statement};
 
 const SCRATCH: &str = env!("CARGO_TARGET_TMPDIR");
 
@@ -160,6 +160,40 @@ fn embedded_ptx_gets_its_source_lines_back() {
                 .unwrap()
                 .success()
         );
+    }
+}
+
+#[test]
+fn a_debug_build_has_its_inlined_calls_in_dwarf() {
+    let Some(text) = bytes("dwarf.ptx", "-ptx -arch=sm_90 -G") else { return };
+    let module = capsan_ptx::parse(std::str::from_utf8(&text).unwrap()).unwrap();
+    let section = |wanted| {
+        let body =
+            |item: &_| if let Item::Section { name, body } = *item { (name == wanted).then_some(body) } else { None };
+        module.items.iter().find_map(body).unwrap()
+    };
+    let first =
+        |item| if let &Item::Function(ref found @ Function { name: "first", .. }) = item { Some(found) } else { None };
+    let first = module.items.iter().find_map(first).unwrap();
+    let loads = |info: &str| {
+        let calls = InlinedCalls::new(section(".debug_abbrev"), info);
+        let inlining = calls.within(first);
+        let is_load =
+            |statement: &_| matches!(statement, Statement::Instruction(one) if one.opcode == "ld" && one.has("f32"));
+        let places = first.statements().iter().enumerate().filter(|(_, statement)| is_load(statement));
+        places
+            .map(|(at, _)| inlining.at(at).map(|(name, call)| format!("{name}@{} ", call.line)).collect())
+            .collect::<Vec<String>>()
+    };
+    let info = section(".debug_info");
+    assert_eq!(loads(info), ["_Z5innerPKfi@6 _Z5outerPKfi@18 ", "_Z5outerPKfi@18 ", "", ""]);
+
+    let mut random = fastrand::Rng::with_seed(3);
+    for _ in 0..2000 {
+        let mut lines: Vec<_> = info.lines().collect();
+        let (count, damage) = (lines.len(), format!(".b8 {}", random.u8(..)));
+        lines[random.usize(..count)] = &damage;
+        loads(&lines.join("\n"));
     }
 }
 

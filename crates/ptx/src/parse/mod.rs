@@ -123,7 +123,7 @@ impl<'a> Scanner<'a> {
         Ok(names)
     }
 
-    fn section_or_label(&mut self) -> Result<&'a str> {
+    pub fn section_or_label(&mut self) -> Result<&'a str> {
         let start = self.at;
         if self.directive().is_empty() {
             self.name("a section or label")?;
