@@ -1,6 +1,8 @@
 """Each case is clean when it is correct, and caught on its line when it is not."""
 
+import re
 import sys
+from importlib.util import find_spec
 
 import pytest
 from support import TESTS, header
@@ -25,9 +27,11 @@ def test_case(capsan, nvcc, source, debug):
     judge(source, lambda mode: capsan.run(program, mode, options=["--leak-check", "full"], timeout=60))
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("source", PYTHON_CASES, ids=lambda source: source.stem)
 def test_python_case(capsan, source):
-    framework = source.stem.split("-")[1]
-    pytest.importorskip({"extension": "torch", "numba": "numba.cuda"}.get(framework, framework))
+    if "cupy" in source.stem and capsan.device != "gpu":
+        pytest.skip("needs a GPU: run scripts/gpu-check")
+    for package in re.findall(r"^(?:import|from) (\w+)", source.read_text(), re.MULTILINE):
+        if not find_spec(package):
+            pytest.skip(f"{package} is not installed")
     judge(source, lambda mode: capsan.run(sys.executable, source, mode, timeout=240))
