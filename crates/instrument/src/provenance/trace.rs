@@ -17,6 +17,9 @@ use crate::signature::{Slots, parameter_layout};
 const NARROW_MARK: &str = "__capsan_narrow";
 const PERMIT_MARK: &str = "__capsan_permit";
 
+/// After so many passes, a join whose terms still change becomes a merge.
+const PATIENCE: u32 = 8;
+
 /// What makes a value an origin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Birth {
@@ -45,6 +48,7 @@ pub(super) struct Trace<'a> {
     pub forms: Vec<Option<Linear<'a>>>,
     pub births: FxHashMap<Value, Birth>,
     layout: Vec<Range<u32>>,
+    passes: u32,
     host_resolves: bool,
     pub has_marks: bool,
 }
@@ -57,6 +61,7 @@ impl<'a> Trace<'a> {
             forms: vec![None; flow.values.len()],
             births: FxHashMap::default(),
             layout: parameter_layout(flow.function),
+            passes: 0,
             host_resolves,
             has_marks: flow.function.registers.iter().any(|group| [NARROW_MARK, PERMIT_MARK].contains(&group.name)),
         };
@@ -65,6 +70,7 @@ impl<'a> Trace<'a> {
         let has_loops = flow.graph.order.iter().any(|&block| flow.graph.loops_back(block));
         let mut changed = true;
         while std::mem::take(&mut changed) {
+            trace.passes += 1;
             for &value in &order {
                 let form = trace.evaluate(value);
                 changed |= has_loops && trace.forms[value.index()] != form;
@@ -148,7 +154,9 @@ impl<'a> Trace<'a> {
     fn join(&mut self, value: Value, forms: Vec<Linear<'a>>) -> Option<Linear<'a>> {
         let first = forms.first()?;
         let before = self.forms[value.index()].clone();
-        if self.births.contains_key(&value) || forms.iter().any(|form| form.terms != first.terms) {
+        // A register that starts undefined and is added to in a loop would otherwise gain a term in every pass.
+        let drifts = self.passes > PATIENCE && before.as_ref().is_some_and(|before| before.terms != first.terms);
+        if drifts || self.births.contains_key(&value) || forms.iter().any(|form| form.terms != first.terms) {
             self.births.insert(value, Birth::Merged);
             return Some(Linear::origin(Origin::Value(value), forms.iter().chain(&before).any(|form| form.short)));
         }

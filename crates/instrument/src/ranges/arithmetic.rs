@@ -22,10 +22,21 @@ impl Arithmetic {
     /// The number that the low bits of a sum stand for. This is where a wrap is never proved away.
     pub fn exact(&mut self, sum: &Affine, bits: u32, signed: bool, facts: &[Affine]) -> Option<Affine> {
         let least = if signed { -(1 << (bits - 1)) } else { 0 };
-        if self.solver.proves_between(sum, least, least + (1 << bits) - 1, facts) {
-            return Some(sum.clone());
+        let fits = |form: &Affine| self.solver.proves_between(form, least, least + (1 << bits) - 1, facts);
+        if let Some(form) = self.forms(sum, bits).find(fits) {
+            return Some(form);
         }
         self.divide(&sum.shifted(-least)?, 1 << bits, &[])?.1.shifted(least)
+    }
+
+    /// A sum, and then the same in so many bits with its symbols read as unsigned, if any has been read so before.
+    pub fn forms(&self, sum: &Affine, bits: u32) -> impl Iterator<Item = Affine> + use<> {
+        let unsigned =
+            sum.symbols().try_fold(sum.clone(), |form, symbol| match self.divisions.get(&(symbol.into(), 1 << bits)) {
+                Some((_, remainder)) => form.substitute(symbol, remainder),
+                None => Some(form),
+            });
+        std::iter::once(sum.clone()).chain(unsigned.filter(|form| form != sum))
     }
 
     /// The quotient, rounded down, and the remainder. The divisor is positive.
@@ -60,6 +71,11 @@ impl Arithmetic {
         {
             let unknown = self.solver.unknown_mut(symbol);
             (unknown.definition, unknown.division) = (definition.clone(), Some(division));
+        }
+        // With only two quotients, as when a number may have wrapped once, each is worth a look of its own.
+        if most - least == 1 {
+            let cases = [least, most].into_iter().map(|value| equal(&quotient.into(), &value.into()));
+            self.solver.unknown_mut(quotient).cases = cases.collect::<Option<_>>()?;
         }
         self.divisions.insert((rest, divisor), (quotient.into(), remainder.into()));
         Some((whole.plus(&quotient.into())?, remainder.into()))

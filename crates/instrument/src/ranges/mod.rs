@@ -169,8 +169,11 @@ impl<'a, 'r> Ranges<'a, 'r> {
         let is_aligned = with_root
             || address.stride() % align == 0
             || self.arithmetic.expanded(&address, align)?.stride() % align == 0;
-        let goals = [offset.shifted(-reach.0)?, Affine::from(reach.1).minus(&offset)?.minus(&size)?];
-        Some(is_aligned && goals.iter().rev().all(|goal| self.arithmetic.solver.proves(goal, &facts)))
+        let fits = |offset: Affine| {
+            let goals = [Affine::from(reach.1).minus(&offset)?.minus(&size)?, offset.shifted(-reach.0)?];
+            Some(goals.iter().all(|goal| self.arithmetic.solver.proves(goal, &facts)))
+        };
+        Some(is_aligned && self.arithmetic.forms(&offset, bits).any(|form| fits(form) == Some(true)))
     }
 
     /// A root's address in a space, and the offsets from it between which its object lies.

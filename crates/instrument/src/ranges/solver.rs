@@ -158,7 +158,12 @@ impl Solver {
                     continue;
                 }
                 seen.push(symbol);
-                let mentioning = facts.iter().rev().filter(|fact| fact.coefficient(symbol) != 0);
+                // A fact about a quotient or remainder is also one about what was divided.
+                let is_about = |other: Symbol| {
+                    let first = self.unknown(other).division.as_ref().and(self.unknown(other).definition.first());
+                    other == symbol || first.is_some_and(|row| row.coefficient(symbol) != 0)
+                };
+                let mentioning = facts.iter().rev().filter(|fact| fact.symbols().any(is_about));
                 for row in mentioning.chain(&self.unknown(symbol).definition) {
                     rows.extend((!rows.contains(row)).then(|| row.clone()));
                 }

@@ -1,3 +1,5 @@
 //! Tests of the rewriter that need no device.
 
+mod covers;
+mod launches;
 mod recorded;
