@@ -1,9 +1,11 @@
 """The CUDA APIs behave alike on a GPU and on the CPU device, and capsan in front of either changes nothing."""
 
+import os
 import signal
+from pathlib import Path
 
 import pytest
-from support import TESTS
+from support import TESTS, Nvcc
 
 RUNTIME = TESTS / "device" / "runtime_api.cu"
 DRIVER = TESTS / "device" / "driver_api.cpp"
@@ -98,3 +100,16 @@ def test_instruction_counts_are_appended(capsan, nvcc, tmp_path):
     for _ in range(2):
         capsan.native(nvcc.build(DRIVER), "arguments_in_one_buffer", env={"CAPSAN_CPU_COUNTS": str(counts)})
     assert counts.read_text() == "put 5\n" * 2
+
+
+@pytest.mark.skipif("CAPSAN_NVCC_12" not in os.environ, reason="CAPSAN_NVCC_12 names no nvcc of CUDA 12")
+@pytest.mark.parametrize("scenario", ["properties_match_attributes", "kinds_of_memory", "graph_built_by_hand"])
+def test_calls_that_differ_in_cuda_12(capsan, nvcc, scenario):
+    program = Nvcc(Path(os.environ["CAPSAN_NVCC_12"]), nvcc.cudart).build(RUNTIME)
+    run = capsan.run(program, scenario)
+    run.assert_clean()
+    assert "version" not in run.stderr, run
+
+
+def test_per_thread_default_stream(capsan, nvcc):
+    capsan.run(nvcc.build(RUNTIME, "--default-stream=per-thread"), "null_stream_is_per_thread").assert_clean()

@@ -202,6 +202,20 @@ SCENARIO(default_streams) {
     EXPECT(2, value_at(free_running));
 }
 
+// Built with a per-thread default stream, which does not wait for other blocking streams.
+SCENARIO(null_stream_is_per_thread) {
+    int *value = device_int(1), seen;
+    twice<<<1, 1>>>(value);
+    OK(cudaDeviceSynchronize());
+    Gate gate;
+    gate.close(new_stream(cudaStreamDefault));
+    twice<<<1, 1>>>(value);
+    OK(cudaMemcpy(&seen, value, sizeof seen, cudaMemcpyDeviceToHost));
+    EXPECT(4, seen);
+    gate.open();
+    OK(cudaDeviceSynchronize());
+}
+
 SCENARIO(events) {
     int* value = device_int(1);
     add<<<1, 1>>>(value, 0);
@@ -291,8 +305,8 @@ SCENARIO(cooperative_launch) {
     void* arguments[] = {&count, &seen};
     const int too_many = per_multiprocessor * multiprocessors + 1;
     EXPECT(cudaErrorCooperativeLaunchTooLarge,
-           cudaLaunchCooperativeKernel(count_after_barrier, too_many, 256, arguments));
-    OK(cudaLaunchCooperativeKernel(count_after_barrier, multiprocessors, 256, arguments));
+           cudaLaunchCooperativeKernel((void*)count_after_barrier, too_many, 256, arguments));
+    OK(cudaLaunchCooperativeKernel((void*)count_after_barrier, multiprocessors, 256, arguments));
     EXPECT(multiprocessors * 256, value_at(seen));
 }
 
