@@ -25,7 +25,8 @@ def batch(request, nvcc):
 def write_plan(subjects, story, path):
     """Returns each launch's kernel and outcome, in order."""
     steps = [(number, outcome) for number, subject in enumerate(subjects) for outcome in subject.story(story)]
-    path.write_text("".join(plans.plan_line(number, outcome.launch) for number, outcome in steps))
+    lines = (plans.plan_line(number, subjects[number].kernel, outcome.launch) for number, outcome in steps)
+    path.write_text("".join(lines))
     return [(subjects[number].kernel, outcome) for number, outcome in steps]
 
 

@@ -38,6 +38,8 @@ class Kernel:
     name: str
     lines: list[Code] = field(default_factory=list)
     dynamic_tile: bool = False
+    # Whether its blocks have a second dimension.
+    has_rows: bool = False
     # The lengths of `tile` and `local`, which `plans` fits to the first launch.
     lengths: dict[str, int] = field(default_factory=dict)
 
@@ -45,12 +47,17 @@ class Kernel:
         return any(f"'{array}'" in line.python for line in self.lines)
 
     def cuda(self):
-        head = ["const int t = threadIdx.x, g = blockIdx.x * blockDim.x + t;", "unsigned acc = 1;"]
+        head = [
+            "const unsigned block = blockDim.x" + " * blockDim.y" * self.has_rows + ";",
+            "const int x = threadIdx.x, y = threadIdx.y, t = x" + " + y * blockDim.x" * self.has_rows + ";",
+            "const int g = blockIdx.x * block + t;",
+            "unsigned acc = 1;",
+        ]
         if self.uses("tile"):
             length = self.lengths["tile"]
             head += [
                 "extern __shared__ int tile[];" if self.dynamic_tile else f"__shared__ int tile[{length}];",
-                f"for (int j = t; j < {length}; j += blockDim.x) tile[j] = j * 7 + 1;",
+                f"for (int j = t; j < {length}; j += block) tile[j] = j * 7 + 1;",
                 "__syncthreads();",
             ]
         if self.uses("local"):
@@ -61,7 +68,7 @@ class Kernel:
 
     def python(self):
         body = [line.python for line in self.lines if line.python.strip()]
-        head = "def thread(t, g, block, threads, n, m, k, load, store):"
+        head = "def thread(x, y, t, g, block, threads, n, m, k, load, store):"
         return "\n".join([head, "    acc = 1", *body, "    return acc"])
 
 
@@ -70,7 +77,7 @@ class Writer:
 
     def __init__(self, random: Random, name):
         self.random = random
-        self.kernel = Kernel(name, dynamic_tile=random.random() < 0.3)
+        self.kernel = Kernel(name, dynamic_tile=random.random() < 0.3, has_rows=random.random() < 0.25)
         self.counters = []
         self.depth = 1
         self.names = 0
@@ -96,7 +103,7 @@ class Writer:
     def variable(self):
         if self.counters and self.random.random() < 0.6:
             return self.random.choice(self.counters)
-        return same(self.random.choice("ggt"))
+        return same(self.random.choice("ggtxy" if self.kernel.has_rows else "ggt"))
 
     def uniform(self):
         return self.random.choice([same("m"), Code("b.stride", "m"), self.constant(1, 9), self.constant(1, 4)])
@@ -106,6 +113,7 @@ class Writer:
         if depth == 0 or self.random.random() < 0.2:
             return self.variable()
         x, u = self.position(depth - 1), self.uniform()
+        narrow, bits, signed = pick([("int8_t", 8, True), ("uint8_t", 8, False), ("uint16_t", 16, False)])
         shapes = [
             lambda: form("({} + {})", "fit({} + {})", x, pick([u, self.variable()])),
             lambda: form("({} - {})", "fit({} - {})", x, pick([u, same(1), self.variable()])),
@@ -119,6 +127,10 @@ class Writer:
             lambda: form("({} & {})", "({} & {})", x, same(pick([3, 15, 31, -4]))),
             lambda: form("({} ^ {})", "({} ^ {})", x, same(pick([1, 16]))),
             lambda: form("({} >> {})", "({} >> {})", x, self.constant(1, 5)),
+            lambda: form("abs({} - {})", "abs(fit({} - {}))", x, u),
+            lambda: form("(~{} + n)", "fit(~{} + n)", x),
+            lambda: form(f"int({narrow}({{}} * 5))", f"wrap(fit({{}} * 5), {bits}, {signed})", x),
+            lambda: form("int(__umulhi({}, 0x55555556))", "({} % 2**32 * 0x55555556 >> 32)", x),
             lambda: form("(2 * {} | 1)", "(fit(2 * {}) | 1)", x),
             lambda: form("({} ? {} : {})", "({1} if {0} else {2})", self.comparison(), x, self.variable()),
             lambda: form("int(unsigned({}) * unsigned(k))", "wrap({} * k)", x),
@@ -208,19 +220,24 @@ class Writer:
             ("int {0} = -1; {0} <= {1}; {0} += 2", "-1, {1} + 1, 2"),
             ("int {0} = {1} - 1; {0} >= 0; --{0}", "{1} - 1, -1, -1"),
             ("int {0} = g * {1}; {0} < min(g * {1} + {1}, 3 * n); ++{0}", "g * {1}, min(g * {1} + {1}, 3 * n)"),
-            ("int {0} = g; {0} < n * {1}; {0} += gridDim.x * blockDim.x", "g, n * {1}, threads"),
-            ("int {0} = t; {0} < 3 * n; {0} += blockDim.x", "t, 3 * n, block"),
+            ("int {0} = g; {0} < n * {1}; {0} += gridDim.x * block", "g, n * {1}, threads"),
+            ("int {0} = 0; {0} <= {1} && {0} < t; ++{0}", "min({1} + 1, t)"),
+            ("int {0} = t; {0} < 3 * n; {0} += block", "t, 3 * n, block"),
+        ]
+        headers = [(cuda, f"range({python})") for cuda, python in headers] + [
+            ("int {0} = block / 2; {0} > 0; {0} >>= 1", "[block >> s for s in range(1, block.bit_length())]"),
+            ("int {0} = 1; {0} < {1}; {0} *= 2", "[1 << s for s in range(5) if 1 << s < {1}]"),
         ]
         cuda, python = pick(headers)
         if unroll := pick([0, 0, 0, 1, 2, 4]):
             self.emit(f"#pragma unroll {unroll}", "")
-        self.emit(f"for ({cuda}) {{{{", f"for {{0}} in range({python}):", i, count)
+        self.emit(f"for ({cuda}) {{{{", f"for {{0}} in {python}:", i, count)
         self.block(i)
         self.emit("}}", "")
 
     def access(self):
         kinds = [self.read, self.read, self.neighbours, self.write_out, self.write_out, self.vector, self.either]
-        self.random.choice([*kinds, self.walk, self.shared, self.shared, self.stack])()
+        self.random.choice([*kinds, self.walk, self.wide_loop, self.call, self.shared, self.shared, self.stack])()
 
     def read(self):
         self.consume(load(self.random.choice(["a", "b", "stored" if self.reads_addresses else "a"]), self.address()))
@@ -246,6 +263,23 @@ class Writer:
         cuda = "for (const int *{0} = a + {1}, *end = {0} + m * {2}; {0} != end; {0} += {2}) acc = acc * 31 + *{0};"
         python = "for {0} in range({1}, {1} + m * {2}, {2}): acc = (acc * 31 + load('a', {0})) % 2**32"
         self.emit(cuda, python, p, start, step)
+
+    def wide_loop(self):
+        """A loop whose counter is a size_t, or an unsigned that ends by wrapping."""
+        i = self.fresh("i")
+        cuda, python = self.random.choice(
+            [
+                ("size_t {0} = g; {0} < size_t(n) * m; {0} += size_t(gridDim.x) * block", "g, n * m, threads"),
+                ("unsigned {0} = m - 1; {0} < unsigned(m); --{0}", "m - 1, -1, -1"),
+            ]
+        )
+        step = "acc = (acc * 31 + load('b', {0})) % 2**32"
+        self.emit(f"for ({cuda}) acc = acc * 31 + b.data[{{0}}];", f"for {{0}} in range({python}): {step}", i)
+
+    def call(self):
+        array = self.random.choice(["a", "tile"])
+        position, step = self.position(1), self.variable()
+        self.consume(form(f"fetch({array} + {{}}, {{}})", f"load('{array}', {{}} + {{}})", position, step))
 
     def shared(self):
         self.consume(load("tile", self.address()))

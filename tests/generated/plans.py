@@ -59,8 +59,9 @@ def fit(value):
     return value
 
 
-def wrap(value):
-    return (value + 2**31) % 2**32 - 2**31
+def wrap(value, bits=32, signed=True):
+    lowest = -(2 ** (bits - 1)) if signed else 0
+    return (value - lowest) % 2**bits + lowest
 
 
 def div(left, right):
@@ -69,6 +70,10 @@ def div(left, right):
 
 def rem(left, right):
     return left - div(left, right) * right
+
+
+def rows(kernel: Kernel, launch: Launch) -> int:
+    return next(count for count in (4, 3, 1) if launch.block % count == 0) if kernel.has_rows else 1
 
 
 def predict(kernel: Kernel, launch: Launch) -> Outcome:
@@ -96,7 +101,9 @@ def predict(kernel: Kernel, launch: Launch) -> Outcome:
     exec(kernel.python(), scope)
     threads = launch.grid * launch.block
     for g in range(threads):
-        result = scope["thread"](g % launch.block, g, launch.block, threads, launch.n, launch.m, launch.k, load, store)
+        t = g % launch.block
+        y, x = divmod(t, launch.block // rows(kernel, launch))
+        result = scope["thread"](x, y, t, g, launch.block, threads, launch.n, launch.m, launch.k, load, store)
         outcome.checksum = (outcome.checksum * 33 + result) % 2**32
     if launch.buffers and kernel.dynamic_tile and kernel.uses("tile"):
         outcome.kinds |= faults_of(kernel, launch, "tile", kernel.lengths["tile"] - 1)
@@ -226,10 +233,10 @@ def program(made: list[Subject]) -> str:
     return "\n\n".join(['#include "replay.h"', *(kernel.cuda() for kernel in kernels), table]) + "\n"
 
 
-def plan_line(kernel_number: int, launch: Launch) -> str:
+def plan_line(number: int, kernel: Kernel, launch: Launch) -> str:
     """One launch, as replay.h reads it."""
-    words = [kernel_number, launch.grid, launch.block, launch.shared_bytes, launch.n, launch.m, launch.k]
-    words += [*launch.index, *launch.mask]
+    words = [number, launch.grid, launch.block, rows(kernel, launch), launch.shared_bytes]
+    words += [launch.n, launch.m, launch.k, *launch.index, *launch.mask]
     for buffer in launch.buffers.values():
         words += [buffer.size, buffer.offset, int(buffer.freed)]
     return " ".join(map(str, words)) + "\n"

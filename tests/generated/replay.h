@@ -17,6 +17,10 @@ __device__ inline int total(int4 quad) {
     return quad.x + quad.y + quad.z + quad.w;
 }
 
+__device__ __noinline__ int fetch(const int* data, int position) {
+    return data[position];
+}
+
 enum { A, B, QUADS, INDEX, MASK, OUT, BUFFERS };
 const int PERIOD = 16;
 const int MOST_THREADS = 1024;
@@ -53,8 +57,8 @@ int main(int, char** argv) {
     Buffer buffers[BUFFERS];
     const int** table = device_array<const int*>(1, nullptr);
     unsigned* sums = device_array(MOST_THREADS, 0u);
-    int kernel, grid, block, shared_bytes, n, m, k, index[PERIOD], mask[PERIOD];
-    while (plan >> kernel >> grid >> block >> shared_bytes >> n >> m >> k) {
+    int kernel, grid, block, rows, shared_bytes, n, m, k, index[PERIOD], mask[PERIOD];
+    while (plan >> kernel >> grid >> block >> rows >> shared_bytes >> n >> m >> k) {
         for (int& value : index) plan >> value;
         for (int& value : mask) plan >> value;
         char* arguments[BUFFERS];
@@ -74,7 +78,7 @@ int main(int, char** argv) {
         }
         CHECK(cudaMemcpy(table, &arguments[A], sizeof(char*), cudaMemcpyHostToDevice));
 
-        kernels[kernel]<<<grid, block, shared_bytes>>>(
+        kernels[kernel]<<<grid, dim3(block / rows, rows), shared_bytes>>>(
             (const int*)arguments[A], Strided{m, (const int*)arguments[B]}, (const int4*)arguments[QUADS],
             (const int*)arguments[INDEX], (const unsigned char*)arguments[MASK], (int*)arguments[OUT], table, sums, n,
             m, k);
