@@ -91,12 +91,18 @@ def test_a_biased_root_is_not_taken_for_a_neighbour(capsan, program, bias):
 
 
 @pytest.mark.parametrize(
-    ("size", "index", "freed"), [(1000, 1000, 1), (1024, 1024, 0), (MIB, MIB + 100, 1), (3 * MIB, 3 * MIB, 0)]
+    ("size", "index", "freed"),
+    [(1000, 1000, 1), (1024, 1024, 0), (5000, 5000, 2), (MIB, MIB + 100, 1), (3 * MIB, 3 * MIB, 0)],
 )
 def test_a_canary_catches_an_unchecked_kernel(capsan, program, size, index, freed):
     finding = capsan.run(program, "unchecked-write", size, index, freed, options=LIBRARY).assert_found("out-of-bounds")
     assert (finding["failed"], finding["object"]["size"]) == ("canary", size)
     assert "library" in finding["launch"]["kernel"]
+
+
+def test_an_overwritten_header_is_reported_and_repaired(capsan, program):
+    run = capsan.run(program, "header", options=LIBRARY)
+    assert [finding["failed"] for finding in run.findings] == ["header"], run
 
 
 @pytest.mark.parametrize("index", [-1, 4 * MIB])

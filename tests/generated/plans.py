@@ -223,6 +223,8 @@ def subjects(seed: int, count: int) -> list[Subject]:
             (subject.bugs if outcome.kinds else subject.legal).append(outcome)
         random.shuffle(subject.bugs)
         random.shuffle(subject.legal)
+        # Few kernels have a bug that only a mask brings out.
+        subject.bugs.sort(key=lambda bug: not bug.launch.change.startswith("mask holds"))
         made.append(subject)
     return made
 

@@ -18,7 +18,7 @@ __global__ void store_stored(char* const* slot, long index) {
     (*slot)[index] = 7;  // <- stored
 }
 
-// Tests filter this kernel out, so that it stands for one with no PTX.
+// The tests filter this kernel out, so that it stands for one with no PTX.
 __global__ void library(char* data, long index) {
     data[index] = 7;
 }
@@ -41,7 +41,20 @@ void churn(size_t size) {
 void unchecked_write() {
     char* data = allocate(number(2));
     library<<<1, 1>>>(data, number(3));
-    if (number(4)) CHECK(cudaFree(data));
+    if (number(4) == 1) CHECK(cudaFree(data));
+    if (number(4) == 2) CHECK(cudaFreeAsync(data, 0));
+}
+
+// The header of a buffer in a 16 MiB slot is at the start of its zone, indexed by the slot.
+void overwritten_header() {
+    char* data = allocate(100);
+    char** slot = device_array(1, data);
+    store_stored<<<1, 1>>>(slot, 0);
+    const long address = reinterpret_cast<long>(data);
+    library<<<1, 1>>>(data, (address >> 41 << 41) + (address >> 24 & 0x1ffff) * 16 + 8 - address);
+    CHECK(cudaDeviceSynchronize());
+    store_stored<<<1, 1>>>(slot, 99);
+    REQUIRE(read_back(data + 99) == 7);
 }
 
 // Buffers of every class are written at both ends by unchecked code, and each keeps its own bytes.
@@ -181,7 +194,7 @@ int main(int, char** argv) {
     const std::map<std::string, void (*)()> scenarios = {
         {"unchecked-write", unchecked_write}, {"neighbours", neighbours}, {"loaded", loaded}, {"biased", biased},
         {"refill", refill}, {"stale", stale_after_churn}, {"share", share}, {"borrow", borrow}, {"peer", peer},
-        {"reset", reset}};
+        {"reset", reset}, {"header", overwritten_header}};
     scenarios.at(argv[1])();
     return 0;
 }

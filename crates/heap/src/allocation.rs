@@ -102,9 +102,9 @@ impl<P> Allocation<P> {
         self.has(flag::RETIRED)
     }
 
-    /// Whether it holds a pool's blocks.
-    pub fn is_subdivided(&self) -> bool {
-        self.has(flag::SUBDIVIDED)
+    /// Ends its life, and returns whether this call did. Its memory stays until [`Heap::retire`](crate::Heap::retire).
+    pub fn kill(&self) -> bool {
+        self.set(flag::DEAD)
     }
 
     /// What its pointers may do now.

@@ -67,19 +67,6 @@ pub struct Hold {
     pub queue: Option<u64>,
 }
 
-/// Why a pointer cannot be freed.
-#[derive(Debug)]
-pub enum FreeError<P> {
-    /// It was freed before. The record is gone if that was very long ago.
-    Double(Option<Arc<Allocation<P>>>),
-    /// It is in this allocation's slot, but is not its base.
-    Interior(Arc<Allocation<P>>),
-    /// It is in the heap's zones, but in no slot.
-    Vacant,
-    /// It is not the heap's.
-    Foreign,
-}
-
 /// The allocator. Each allocation carries a `P` of the caller's.
 pub struct Heap<M, P> {
     memory: M,
@@ -160,26 +147,9 @@ impl<M: Memory, P> Heap<M, P> {
         zone_of(address).is_some_and(|zone| self.directory.is_open(zone))
     }
 
-    /// Ends the life of the allocation at `pointer`. Its memory stays until [`Heap::retire`].
-    ///
-    /// # Errors
-    /// When `pointer` is not the base of a live allocation. Of two racing calls, exactly one succeeds.
-    pub fn kill(&self, pointer: u64) -> Result<Arc<Allocation<P>>, FreeError<P>> {
-        match self.resolve(pointer) {
-            Resolved::Live(found) | Resolved::Freed(found) if found.base() != pointer => {
-                Err(FreeError::Interior(found))
-            }
-            Resolved::Live(found) if found.set(flag::DEAD) => Ok(found),
-            Resolved::Live(found) | Resolved::Freed(found) => Err(FreeError::Double(Some(found))),
-            Resolved::Forgotten => Err(FreeError::Double(None)),
-            Resolved::Vacant => Err(FreeError::Vacant),
-            Resolved::Foreign => Err(FreeError::Foreign),
-        }
-    }
-
     /// Takes back an allocation's memory, at once or when `hold` allows. A second call does nothing.
     pub fn retire(&self, allocation: &Arc<Allocation<P>>, hold: Option<Hold>) {
-        allocation.set(flag::DEAD);
+        allocation.kill();
         if allocation.set(flag::RETIRED) {
             let mut state = self.state.lock();
             self.lend(&mut state, allocation.device(), |device, shared| device.retire(shared, allocation, hold));
@@ -190,7 +160,7 @@ impl<M: Memory, P> Heap<M, P> {
 
     /// The address and value of the 8-byte store that kills a header which the device has seen alive.
     ///
-    /// A stream-ordered free makes it in its stream, after [`Heap::kill`] and before the fence that holds the memory.
+    /// A stream-ordered free makes it in its stream, after [`Allocation::kill`] and before the fence that holds the memory.
     pub fn killing_store(&self, allocation: &Allocation<P>) -> Option<(u64, u64)> {
         let (address, _) = self.published_header(allocation)?;
         Some((address + std::mem::offset_of!(Capability, extent) as u64, allocation.capability().killed().extent))

@@ -32,7 +32,7 @@ mod statistics;
 pub use allocation::{Allocation, Backing};
 pub use directory::Resolved;
 pub use geometry::{ALIGNMENT, PAGE};
-pub use heap::{FreeError, Heap, Hold, Options, Request};
+pub use heap::{Heap, Hold, Options, Request};
 pub use marks::Marks;
 pub use memory::{Error, Fence, Handle, Memory, Write};
 pub use quarantine::Quarantine;

@@ -174,12 +174,12 @@ pub fn allocate(heap: &TestHeap, size: u64) -> Block {
 }
 
 pub fn free(heap: &TestHeap, block: &Block) {
-    heap.retire(&heap.kill(block.base()).unwrap(), None);
+    heap.retire(block, None);
 }
 
 pub fn free_behind_gate(heap: &TestHeap, block: &Block, queue: Option<u64>) -> Arc<Gate> {
     let gate = Arc::new(Gate::default());
-    heap.retire(&heap.kill(block.base()).unwrap(), Some(Hold { fence: gate.clone(), queue }));
+    heap.retire(block, Some(Hold { fence: gate.clone(), queue }));
     gate
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use capsan_capability::{Demand, Permissions, Violation, extent};
-use capsan_heap::{Error, Fence, FreeError, Options, Quarantine, Request, Resolved};
+use capsan_heap::{Error, Fence, Options, Quarantine, Request, Resolved};
 
 use crate::fake::*;
 
@@ -92,7 +92,7 @@ fn no_address_repeats_and_history_is_bounded() {
             block.base()
         })
         .collect();
-    assert!(bases.iter().all(|&base| matches!(heap.kill(base), Err(FreeError::Double(_)))));
+    assert!(bases.iter().all(|&base| matches!(heap.resolve(base), Resolved::Freed(_) | Resolved::Forgotten)));
     let remembered = bases.iter().filter(|&&base| matches!(heap.resolve(base), Resolved::Freed(_))).count();
     assert!((50_000..140_000).contains(&remembered), "{remembered}");
 }
@@ -221,13 +221,13 @@ fn refused_zones_are_skipped_and_none_is_an_error() {
 #[test]
 fn of_eight_racing_frees_exactly_one_succeeds() {
     let heap = heap(dense());
-    let bases: Vec<u64> = (0..5000).map(|_| allocate(&heap, 100).base()).collect();
+    let blocks: Vec<_> = (0..5000).map(|_| allocate(&heap, 100)).collect();
     let freed = AtomicU32::new(0);
     std::thread::scope(|scope| {
         for _ in 0..8 {
             scope.spawn(|| {
-                for block in bases.iter().filter_map(|&base| heap.kill(base).ok()) {
-                    heap.retire(&block, None);
+                for block in blocks.iter().filter(|block| block.kill()) {
+                    heap.retire(block, None);
                     freed.fetch_add(1, Ordering::Relaxed);
                     let own = allocate(&heap, 300);
                     assert!(matches!(heap.resolve(own.base()), Resolved::Live(found) if found.size() == 300));

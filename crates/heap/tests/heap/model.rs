@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arbtest::arbitrary::{Result, Unstructured};
 use capsan_capability::extent;
-use capsan_heap::{ALIGNMENT, Error, Fence, FreeError, Handle, Options, PAGE, Resolved};
+use capsan_heap::{ALIGNMENT, Error, Fence, Handle, Options, PAGE, Resolved};
 
 use crate::fake::*;
 
@@ -29,13 +29,12 @@ impl Model {
             }
             7..=12 if !self.live.is_empty() => {
                 let block = self.live.swap_remove(random.choose_index(self.live.len())?);
-                assert!(matches!(heap.kill(block.base() + 1), Err(FreeError::Interior(_))));
                 if random.ratio(1, 4)? {
                     self.held.push((block.clone(), free_behind_gate(heap, &block, None)));
                 } else {
                     free(heap, &block);
                 }
-                assert!(matches!(heap.kill(block.base()), Err(FreeError::Double(Some(_)))));
+                assert!(matches!(heap.resolve(block.base()), Resolved::Freed(_)));
                 if self.stale.len() < 4 {
                     heap.memory().0.lock().roots.push(block.base() + block.size());
                     self.stale.push(block);

@@ -5,17 +5,18 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Instant;
 
 use capsan_capability::{Capability, Permissions};
-use capsan_events::{Access, Check, Finding, Kind, Launch};
+use capsan_events::{Access, Check, Finding, Kind};
+use capsan_heap::{Fence, Hold};
 use parking_lot::Mutex;
 
 use super::{Allocation, Heap, on_device};
 use crate::context::Context;
-use crate::driver::Status;
-use crate::{memory, report};
+use crate::driver::{self, Status};
+use crate::{launch, memory, report};
 
 const PATTERN: u8 = 0xca;
 /// The most that is watched after an allocation, unless the user asked for more padding.
@@ -23,25 +24,33 @@ const WATCHED_BYTES: u64 = 512;
 /// After a check of everything, the program runs this many times as long before the next.
 const REST: u32 = 100;
 
-/// Which allocations to check.
-#[derive(Clone, Copy)]
-pub enum Canaries<'a> {
-    /// One that is being freed, and whose users have ended.
-    Of(&'a Allocation),
-    /// All, unless that would take more than a hundredth of the program's time.
+/// When to check all the canaries.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Canaries {
+    /// Unless that would take more than a hundredth of the program's time.
     IfDue,
-    /// All.
+    /// Now.
     All,
 }
 
+/// An allocation leaves `armed` before it is retired, so while this is locked their memory stays their own.
 struct Watch {
     armed: BTreeMap<u64, Arc<Allocation>>,
     next_check: Option<Instant>,
 }
 
+/// Holds freed memory until its users have ended and its canaries have been checked.
+struct LastLook {
+    users: Arc<dyn Fence>,
+    allocation: Mutex<Option<Arc<Allocation>>>,
+}
+
 static WATCH: Mutex<Watch> = Mutex::new(Watch { armed: BTreeMap::new(), next_check: None });
-/// The heap's version when canaries were last written, or 0.
+static IN_USE: AtomicBool = AtomicBool::new(false);
+/// The heap's version when canaries were last written.
 static ARMED_VERSION: AtomicU64 = AtomicU64::new(0);
+/// Damage that has been found, perhaps under the heap's lock, and not yet reported.
+static FOUND: Mutex<Vec<Finding>> = Mutex::new(Vec::new());
 
 /// Puts canaries round the allocations that have none.
 #[inline]
@@ -51,43 +60,56 @@ pub fn before_unchecked(heap: &Heap) {
     }
 }
 
-/// Reports and repairs what has been overwritten. `suspect` gives the latest unchecked launch.
-pub fn check_canaries(heap: &Heap, which: Canaries, suspect: &dyn Fn() -> Option<Launch>) {
-    if ARMED_VERSION.load(Ordering::Acquire) == 0 {
-        return;
-    }
-    let started = Instant::now();
-    let mut watch = WATCH.lock();
-    let chosen: Vec<_> = match which {
-        Canaries::Of(allocation) => watch.armed.remove(&allocation.base()).into_iter().collect(),
-        Canaries::IfDue if watch.next_check.is_some_and(|due| started < due) => return,
-        Canaries::IfDue | Canaries::All => watch.armed.values().cloned().collect(),
-    };
-    let mut findings = Vec::new();
-    for allocation in chosen {
-        // Memory that was freed in stream order may be another allocation's by now, or by the time that it is read.
-        if !allocation.is_retired() {
-            let damage = on_device(allocation.device(), |context| inspect(heap, context, &allocation));
-            findings.extend(damage.unwrap_or_default());
+/// Gives a killed allocation back to the heap, and checks its canaries when its users have ended.
+pub fn retire(heap: &Heap, allocation: &Arc<Allocation>, mut hold: Option<Hold>) {
+    if IN_USE.load(Ordering::SeqCst) && WATCH.lock().armed.remove(&allocation.base()).is_some() {
+        if let Some(Hold { fence: users, .. }) = hold {
+            let fence = Arc::new(LastLook { users, allocation: Mutex::new(Some(Arc::clone(allocation))) });
+            hold = Some(Hold { fence, queue: None });
         } else {
-            watch.armed.remove(&allocation.base());
+            inspect(heap, allocation);
+            report_found();
         }
     }
-    if !matches!(which, Canaries::Of(_)) {
+    heap.retire(allocation, hold);
+}
+
+/// Reports and repairs what has been overwritten.
+pub fn check_canaries(heap: &Heap, which: Canaries) {
+    if !IN_USE.load(Ordering::SeqCst) {
+        return;
+    }
+    driver::devices().for_each(|device| heap.poll(device.cast_unsigned()));
+    let started = Instant::now();
+    let mut watch = WATCH.lock();
+    if which == Canaries::All || watch.next_check.is_none_or(|due| started >= due) {
+        watch.armed.values().for_each(|allocation| inspect(heap, allocation));
         watch.next_check = Some(started + started.elapsed() * REST);
     }
     drop(watch);
-    for finding in findings {
-        report::finding(Finding { launch: suspect(), ..finding });
+    report_found();
+}
+
+impl Fence for LastLook {
+    fn passed(&self) -> bool {
+        let passed = self.users.passed();
+        if let Some(allocation) = self.allocation.lock().take_if(|_| passed) {
+            let _ = on_device(allocation.device(), |context| inspect_gaps(context, &allocation));
+        }
+        passed
+    }
+
+    fn wait(&self) {
+        self.users.wait();
     }
 }
 
 #[cold]
 fn arm(heap: &Heap) {
     let mut watch = WATCH.lock();
+    IN_USE.store(true, Ordering::SeqCst);
     let version = heap.version();
     let mut new = heap.take_new();
-    new.retain(|allocation| watched(allocation).next().is_some());
     new.sort_by_key(|allocation| allocation.device());
     for group in new.chunk_by(|left, right| left.device() == right.device()) {
         let written = on_device(group[0].device(), |context| {
@@ -101,29 +123,33 @@ fn arm(heap: &Heap) {
     ARMED_VERSION.store(version, Ordering::Release);
 }
 
-fn inspect(heap: &Heap, context: &Context, allocation: &Allocation) -> Status<Vec<Finding>> {
-    let mut findings = Vec::new();
+/// A device that has failed cannot be read, and its fault has been reported.
+fn inspect(heap: &Heap, allocation: &Allocation) {
+    let _ = on_device(allocation.device(), |context| {
+        inspect_gaps(context, allocation)?;
+        let Some((address, expected)) = heap.published_header(allocation) else { return Ok(()) };
+        // Its flags may be waiting to be written, but its bounds never change.
+        let found: Capability = context.fetch(address)?;
+        if (found.base, found.length()) != (expected.base, expected.length()) {
+            note_stray_write(allocation, Check::Header, address, size_of::<Capability>() as u64);
+            context.write(address, bytemuck::bytes_of(&expected))?;
+        }
+        Ok(())
+    });
+}
+
+fn inspect_gaps(context: &Context, allocation: &Allocation) -> Status {
     for gap in watched(allocation) {
         let mut bytes = vec![0; (gap.end - gap.start) as usize];
         context.read(gap.start, &mut bytes)?;
         let is_damaged = |&byte: &u8| byte != PATTERN;
-        if let Some((first, last)) = bytes.iter().position(is_damaged).zip(bytes.iter().rposition(is_damaged))
-            && !allocation.is_retired()
-        {
-            findings.push(stray_write(allocation, Check::Canary, gap.start + first as u64, (last - first + 1) as u64));
+        if let Some((first, last)) = bytes.iter().position(is_damaged).zip(bytes.iter().rposition(is_damaged)) {
+            note_stray_write(allocation, Check::Canary, gap.start + first as u64, (last - first + 1) as u64);
             paint(context, gap)?;
             cuda!(cuStreamSynchronize(context.side))?;
         }
     }
-    if let Some((address, expected)) = heap.published_header(allocation) {
-        // Its flags may be waiting to be written, but its bounds never change.
-        let found: Capability = context.fetch(address)?;
-        if (found.base, found.length()) != (expected.base, expected.length()) && !allocation.is_retired() {
-            findings.push(stray_write(allocation, Check::Header, address, size_of::<Capability>() as u64));
-            context.write(address, bytemuck::bytes_of(&expected))?;
-        }
-    }
-    Ok(findings)
+    Ok(())
 }
 
 fn watched(allocation: &Allocation) -> impl Iterator<Item = Range<u64>> {
@@ -135,10 +161,17 @@ fn paint(context: &Context, gap: Range<u64>) -> Status {
     cuda!(cuMemsetD8Async(gap.start, PATTERN, (gap.end - gap.start) as usize, context.side))
 }
 
-fn stray_write(allocation: &Allocation, failed: Check, address: u64, size: u64) -> Finding {
-    Finding {
+fn note_stray_write(allocation: &Allocation, failed: Check, address: u64, size: u64) {
+    FOUND.lock().push(Finding {
         access: Some(Access { needs: Permissions::WRITE, size, address: Some(address), align: 1 }),
         object: Some(memory::describe(allocation)),
         ..Finding::new(Kind::OutOfBounds, Some(failed))
+    });
+}
+
+fn report_found() {
+    let found = std::mem::take(&mut *FOUND.lock());
+    for finding in found {
+        report::finding(Finding { launch: launch::last_unchecked(), ..finding });
     }
 }

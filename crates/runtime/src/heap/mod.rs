@@ -19,7 +19,7 @@ use capsan_events::{HeapFacts, TableReason, Timing};
 use capsan_heap::{Error, Options};
 use parking_lot::Mutex;
 
-pub use self::canary::{Canaries, before_unchecked, check_canaries};
+pub use self::canary::{Canaries, before_unchecked, check_canaries, retire};
 pub use self::ipc::{ipc_close, ipc_export, ipc_open};
 use self::mappings::Mappings;
 pub use self::sweep::pause_for_sweep;

@@ -118,7 +118,7 @@ fn in_stream(object: &Object, stream: &Stream) -> Status {
     if let (Object::Heap(allocation), Some(heap)) = (object, super::heap()) {
         heap::kill_header(heap, allocation, stream.handle);
         fences.push(stream.fence_for(object.size()));
-        heap.retire(allocation, Some(Hold { fence: Fences::new(fences), queue }));
+        heap::retire(heap, allocation, Some(Hold { fence: Fences::new(fences), queue }));
     } else {
         fences.push(stream.fence_for(object.size()));
         release(object, fences, false);
@@ -130,9 +130,6 @@ fn waited(object: &Object) -> Status {
     launch::await_launchers(PATIENCE);
     match super::wait_for_users(object) {
         Ok(()) => {
-            if let Object::Heap(allocation) = object {
-                super::check_canaries(heap::Canaries::Of(allocation));
-            }
             release(object, Vec::new(), true);
             Ok(())
         }
@@ -152,7 +149,11 @@ fn waited(object: &Object) -> Status {
 fn release(object: &Object, fences: Vec<Fence>, may_wait: bool) {
     match (object, super::heap()) {
         (Object::Heap(allocation), Some(heap)) => {
-            heap.retire(allocation, (!fences.is_empty()).then(|| Hold { fence: Fences::new(fences), queue: None }));
+            heap::retire(
+                heap,
+                allocation,
+                (!fences.is_empty()).then(|| Hold { fence: Fences::new(fences), queue: None }),
+            );
         }
         (Object::Range(range), _) => held::quarantine(range, Fences::new(fences), may_wait),
         (Object::Heap(_), None) => {}

@@ -31,7 +31,7 @@ use crate::context::{self, Context};
 use crate::driver::Status;
 use crate::heap::{self, Canaries, Heap};
 use crate::hook::Hook;
-use crate::{launch, wait};
+use crate::wait;
 
 /// This module's entry points.
 pub const HOOKS: &[&[Hook]] = &[allocate::HOOKS, copy::HOOKS, free::HOOKS, mapping::HOOKS, query::HOOKS];
@@ -99,7 +99,7 @@ pub fn after_wait(context: &Arc<Context>) {
 /// Looks for the marks that unchecked kernels leave when they overflow.
 pub fn check_canaries(which: Canaries) {
     if let Some(heap) = heap() {
-        heap::check_canaries(heap, which, &launch::last_unchecked);
+        heap::check_canaries(heap, which);
     }
 }
 
@@ -112,7 +112,7 @@ pub fn context_ended(context: &Context) {
     for object in live().into_iter().filter(|object| object.history().ends_with(context.handle)) {
         table::kill(&object, moment);
         match (&object, heap()) {
-            (Object::Heap(allocation), Some(heap)) => heap.retire(allocation, None),
+            (Object::Heap(allocation), Some(heap)) => heap::retire(heap, allocation, None),
             (Object::Range(range), _) => table::edit().remove(range),
             (Object::Heap(_), None) => {}
         }

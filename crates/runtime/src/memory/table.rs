@@ -114,8 +114,8 @@ pub fn kill(object: &Object, moment: Moment) -> bool {
     if object.history().freed.set(moment).is_err() {
         return false;
     }
-    if let (Object::Heap(allocation), Some(heap)) = (object, super::heap()) {
-        let _ = heap.kill(allocation.base());
+    if let Object::Heap(allocation) = object {
+        allocation.kill();
     }
     if matches!(object, Object::Range(_)) || object.history().parts().is_some() {
         edit().end(object, moment);
