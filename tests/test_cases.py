@@ -11,6 +11,25 @@ CASES = sorted((TESTS / "cases").glob("*.cu"))
 PYTHON_CASES = sorted((TESTS / "cases" / "python").glob("*.py"))
 
 
+def bundle(sources):
+    """One program that holds many cases, each in a namespace. `./bundle NAME MODE` runs one."""
+    includes = {line for source in sources for line in re.findall(r"^#include .*", source.read_text(), re.MULTILINE)}
+    cases = [f'namespace case{i} {{\n#include "{source.name}"\n}}' for i, source in enumerate(sources)]
+    choices = [
+        f'if (!strcmp(argv[1], "{one.stem}")) return run(case{i}::main, argv + 1);' for i, one in enumerate(sources)
+    ]
+    runners = [
+        "int run(int (*main)(), char**) { return main(); }",
+        "int run(int (*main)(int, char**), char** argv) { return main(2, argv); }",
+    ]
+    return "\n".join([*sorted(includes), *cases, *runners, "int main(int, char** argv) {", *choices, "abort(); }\n"])
+
+
+# nvcc spends most of a build on its own headers, so bundling saves minutes. A GPU's host has cores enough not to.
+BUNDLED = [source for source in CASES if not header(source, "nvcc") and "thrust" not in source.read_text()]
+BUNDLE = bundle(BUNDLED)
+
+
 def judge(source, run):
     run("ok").assert_clean()
     expected = header(source, "expect")
@@ -23,8 +42,11 @@ def judge(source, run):
 @pytest.mark.parametrize("debug", ["-lineinfo", "-G"], ids=["lineinfo", "debug"])
 @pytest.mark.parametrize("source", CASES, ids=lambda source: source.stem)
 def test_case(capsan, nvcc, source, debug):
-    program = nvcc.build(source, debug=debug)
-    judge(source, lambda mode: capsan.run(program, mode, options=["--leak-check", "full"], timeout=60))
+    if source in BUNDLED and capsan.device == "cpu":
+        program = [nvcc.build_text(BUNDLE, name="bundle.cu", debug=debug), source.stem]
+    else:
+        program = [nvcc.build(source, debug=debug)]
+    judge(source, lambda mode: capsan.run(*program, mode, options=["--leak-check", "full"], timeout=60))
 
 
 @pytest.mark.parametrize("source", PYTHON_CASES, ids=lambda source: source.stem)

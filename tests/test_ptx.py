@@ -46,9 +46,8 @@ def test_inline_assembly_oddities(nvcc, tmp_path):
     ("source", "debug"),
     [
         (TESTS / "cases" / "legal-thrust.cu", "-lineinfo"),
-        (TESTS / "cases" / "legal-recursion.cu", "-G"),
-        (TESTS / "cases" / "field-iterator-temporary.cu", "-G"),
-        (TESTS / "cases" / "legal-device-printf.cu", "-G"),
+        (TESTS / "scenarios" / "mistakes.cu", "-G"),
+        (TESTS / "builds" / "mixed.cu", "-G"),
         (WORKLOADS / "layers.cu", "-lineinfo"),
         (WORKLOADS / "hopper.cu", "-lineinfo"),
     ],
