@@ -9,7 +9,7 @@
 //! Functions are found by their mangled names, so one whose signature has changed is missing rather than misused.
 
 use crate::{End, Ledger, Part, blocks, enter};
-use capsan_cuda_abi::{CUevent, CUstream, c_char, c_void};
+use capsan_cuda_abi::{CUevent, CUresult, CUstream, c_char, c_void};
 use object::{Object, ObjectSymbol};
 use parking_lot::Mutex;
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -102,10 +102,18 @@ pub fn takes_record(event: CUevent, stream: CUstream) -> bool {
     ours
 }
 
-/// Whether an event stands for a block that should not be reused yet.
-pub fn holds(event: CUevent) -> bool {
-    let Some(recorded_at) = LIBRARY.get().and_then(|_| PENDING.lock().get(&event).copied()) else { return false };
-    enter(|ledger| FREED.load(Ordering::Relaxed) - recorded_at < ledger.quarantine_budget())
+/// The answer to a query, if the event stands for a quarantined block. It is ready once the block may be reused.
+pub fn answer_query(event: CUevent) -> Option<Result<(), CUresult>> {
+    let recorded_at = LIBRARY.get().and_then(|_| PENDING.lock().get(&event).copied())?;
+    let held = enter(|ledger| FREED.load(Ordering::Relaxed) - recorded_at < ledger.quarantine_budget());
+    Some(if held { Err(CUresult::NOT_READY) } else { Ok(()) })
+}
+
+/// An event is gone, and its handle may come back as another.
+pub fn forget_event(event: CUevent) {
+    if LIBRARY.get().is_some() {
+        PENDING.lock().remove(&event);
+    }
 }
 
 /// Wraps the allocator, if PyTorch is loaded.

@@ -26,7 +26,7 @@ hooks! { call, forward;
     cuStreamQuery | cuStreamQuery_ptsz(stream: CUstream) => synchronize_stream(call.stream(stream), forward);
     cuEventSynchronize(event: CUevent) => synchronize_event(event, forward);
     cuEventQuery(event: CUevent)
-        => if torch::holds(event) { Err(CUresult::NOT_READY) } else { synchronize_event(event, forward) };
+        => torch::answer_query(event).unwrap_or_else(|| synchronize_event(event, forward));
     cuEventElapsedTime(time: *mut f32, start: CUevent, end: CUevent) => synchronize_event(end, forward);
     cuEventElapsedTime_v2(time: *mut f32, start: CUevent, end: CUevent) => synchronize_event(end, forward);
 
@@ -201,6 +201,7 @@ fn await_in_context(handle: CUcontext, event: CUevent) {
 
 fn forget(event: CUevent, forward: impl Forward) -> Status {
     forget_event(event);
+    torch::forget_event(event);
     forward()
 }
 
