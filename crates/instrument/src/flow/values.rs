@@ -60,7 +60,7 @@ impl Values {
             used: Vec::new(),
         };
         values.rename(function, graph, &place_phis(function, graph));
-        values.mark_used();
+        values.mark_used(function);
         values
     }
 
@@ -76,7 +76,7 @@ impl Values {
         &self.definitions[value.index()]
     }
 
-    /// Whether any instruction reads the value, directly or through phis.
+    /// Whether any instruction but a move reads the value, directly or through phis and moves.
     pub fn is_used(&self, value: Value) -> bool {
         self.used[value.index()]
     }
@@ -168,16 +168,14 @@ impl Values {
         }
     }
 
-    fn mark_used(&mut self) {
+    fn mark_used(&mut self, function: &Function<'_>) {
         self.used = vec![false; self.len()];
-        let mut pending: Vec<Value> = self.reads.iter().map(|&(_, value)| value).collect();
+        let is_move = |at: At| instruction(function, at).is_some_and(|instruction| instruction.opcode == "mov");
+        let users = (0..self.read_spans.len()).filter(|&at| !is_move(at));
+        let mut pending: Vec<Value> = users.flat_map(|at| self.reads(at)).collect();
         while let Some(value) = pending.pop() {
             if !std::mem::replace(&mut self.used[value.index()], true) {
-                match self.definition(value) {
-                    Definition::Phi { inputs, .. } => pending.extend(inputs.iter().map(|&(_, input)| input)),
-                    Definition::Instruction { kept, .. } => pending.extend(kept),
-                    _ => {}
-                }
+                pending.extend(self.inputs(value));
             }
         }
     }
