@@ -59,6 +59,8 @@ exports! {
 forwards! {
     Driver;
     cudaDriverGetVersion = cuDriverGetVersion(version: *mut i32);
+    cudaLogsRegisterCallback = cuLogsRegisterCallback(callback: *mut c_void, data: *mut c_void, handle: *mut usize);
+    cudaLogsUnregisterCallback = cuLogsUnregisterCallback(handle: usize);
     cudaGetDeviceCount = cuDeviceGetCount(count: *mut i32);
     cudaDeviceGetAttribute = cuDeviceGetAttribute(value: *mut i32, attribute: u32, device: CUdevice);
     cudaDeviceGetByPCIBusId = cuDeviceGetByPCIBusId(device: *mut CUdevice, id: *const c_char);

@@ -499,6 +499,8 @@ macro_rules! entry_points {
                 deps: *mut CUgraphNode, num_deps: usize, flags: u32);
             cuStreamUpdateCaptureDependencies_v2 | cuStreamUpdateCaptureDependencies_v2_ptsz @ 12030 (stream: CUstream,
                 deps: *mut CUgraphNode, dep_data: *const CUgraphEdgeData, num_deps: usize, flags: u32);
+            cuLogsRegisterCallback @ 12090 (callback: *mut c_void, user_data: *mut c_void, handle: *mut usize);
+            cuLogsUnregisterCallback @ 12090 (handle: usize);
             cuProfilerStart @ 4000 ();
             cuProfilerStop @ 4000 ();
         }

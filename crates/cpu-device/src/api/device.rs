@@ -125,6 +125,15 @@ pub fn cuDeviceGetP2PAttribute(value: Ptr<i32>, attribute: u32, source: CUdevice
     value.write(*values.get((attribute as usize).wrapping_sub(1)).ok_or(CUresult::INVALID_VALUE)?)
 }
 
+/// The log stays empty, since what the device has to say goes to standard error.
+pub fn cuLogsRegisterCallback(callback: Ptr<c_void>, _data: Ptr<c_void>, handle: Ptr<usize>) -> Result {
+    callback.required().map(|callback| handle.write_optional(callback.raw() as usize))
+}
+
+pub fn cuLogsUnregisterCallback(handle: usize) -> Result {
+    valid(handle != 0)
+}
+
 pub fn cuProfilerStart() -> Result {
     crate::context::current().map(drop)
 }
