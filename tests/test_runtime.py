@@ -1,8 +1,9 @@
 """The preloaded runtime: memory of every kind, stream order, graphs, proofs, loading and launching."""
 
-import pytest
+import os
 
-from support import TESTS, line_of, places
+import pytest
+from support import TESTS, line_of, output_of, places
 
 WORK = TESTS / "runtime" / "work.cu"
 MEMORY = TESTS / "runtime" / "memory.cu"
@@ -13,6 +14,8 @@ TABLE = ["--heap", "table"]
 ORDER = {
     "free_after_the_kernel_happens_to_end": ("use-after-free", "copy_if"),
     "overtaken_launch_may_not_use_its_argument": ("use-after-free", "copy_if"),
+    "overtaken_launch_of_a_warmed_up_kernel": ("use-after-free", "copy_if"),
+    "event_is_awaited_before_it_is_recorded": ("use-after-free", "add"),
     "overtaken_launch_that_was_proved": ("use-after-free", "copy_if"),
     "blocking_streams_are_ordered_with_the_legacy_one": ("use-after-free", "copy_if"),
     "plain_allocation_freed_in_a_stream": ("use-after-free", "add"),
@@ -51,6 +54,7 @@ KINDS_OF_MEMORY = {
     "unmapped": ("use-after-free", "touch"),
     "read_only_mapping": ("permission", "touch"),
     "pinned_stored_copy": ("use-after-free", "touch_stored"),
+    "managed_after_many_frees": ("use-after-free", "touch"),
     "pinned_source_too_short": ("out-of-bounds", "pinned_source_too_short"),
     "fill_is_left_out": ("out-of-bounds", "fill_is_left_out"),
     "copy_to_null": ("wild-pointer", "copy_to_null"),
@@ -184,7 +188,9 @@ def test_questions_get_the_drivers_answers(capsan, memory, options):
 @pytest.mark.cpu
 @pytest.mark.parametrize("options", [[], TABLE], ids=["tagged", "table"])
 def test_quarantined_memory_is_given_back(capsan, memory, options):
-    capsan.run(memory, "all_memory_fits_again", options=options, env={"CAPSAN_CPU_MEMORY": str(256 << 20)}).assert_clean()
+    capsan.run(
+        memory, "all_memory_fits_again", options=options, env={"CAPSAN_CPU_MEMORY": str(256 << 20)}
+    ).assert_clean()
 
 
 def check_loading(capsan, memory, *operands):
@@ -219,3 +225,33 @@ def test_a_freed_argument_of_an_unchecked_kernel_is_a_warning(capsan, memory, wi
 def test_a_hardware_fault_is_traced_to_its_launch(capsan, memory, without_usable_ptx):
     launch = capsan.run(memory, "unchecked_kernel", "bug", without_usable_ptx).assert_found("hardware-fault")["launch"]
     assert (launch["kernel"], launch["number"], launch["block"]) == ("fill", 3, [2, 1, 1])
+
+
+@pytest.fixture(scope="module")
+def strict_driver(capsan, nvcc, tmp_path_factory):
+    """The environment for a CPU device behind strict_driver.c, with a `ptxas` that keeps the PTX for it to run."""
+    folder = tmp_path_factory.mktemp("strict")
+    capsan.command("doctor", env={"CAPSAN_CACHE_DIR": str(folder)})
+    libraries = [*folder.glob("libraries/*/*.so"), *capsan.path.parent.glob("*.so")]
+    device, cudart, runtime = (
+        next(path for path in libraries if path.stem == f"libcapsan_{name}")
+        for name in ("cpu_device", "cpu_cudart", "runtime")
+    )
+    for library in (cudart, runtime):
+        (folder / library.name).symlink_to(library)
+    # The device's own name is libcuda.so.1, so the link goes through a stand-in that has its path for a name.
+    shared = ["cc", "-shared", "-fPIC", "-Wl,--no-as-needed"]
+    output_of([*shared, "-xc", "/dev/null", f"-Wl,-soname,{device}", "-o", folder / "stand-in"])
+    source = TESTS / "runtime" / "strict_driver.c"
+    output_of([*shared, f'-DDEVICE="{device}"', source, folder / "stand-in", "-o", folder / device.name])
+    for tool, flags in (("nvcc", ""), ("ptxas", "-lineinfo")):
+        (folder / tool).write_text(f'#!/bin/sh\nexec "{nvcc.tool(tool)}" {flags} "$@"\n')
+        (folder / tool).chmod(0o755)
+    return {"CAPSAN_LIB_DIR": str(folder), "PATH": f"{folder}:{os.environ['PATH']}"}
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("refused", ["ptx", "registers", "shared pages"])
+def test_a_driver_that_refuses_the_first_attempt(capsan, memory, strict_driver, refused):
+    environment = {**strict_driver, "STRICT": refused}
+    check_both(capsan, memory, MEMORY, "cooperative", ("out-of-bounds", "across_grid"), env=environment)

@@ -158,6 +158,18 @@ SCENARIO(pinned_stored_copy) {
     touch_stored<<<1, kCount>>>(table, 0);
 }
 
+SCENARIO(managed_after_many_frees) {
+    int *first = nullptr, *other = nullptr;
+    CHECK(cudaMallocManaged(&first, kBytes));
+    CHECK(cudaFree(first));
+    for (int i = 0; i < 5000; ++i) {
+        CHECK(cudaMallocManaged(&other, i % 1000 ? kBytes : 150 << 20));
+        CHECK(cudaFree(other));
+    }
+    CHECK(cudaMallocManaged(&other, kBytes));
+    touch<<<1, kCount>>>(bug ? first : other, 0);
+}
+
 SCENARIO(pinned_source_too_short) {
     int *host = nullptr, *data = device_array(kCount, 0);
     CHECK(cudaMallocHost(&host, kBytes - bug));

@@ -101,6 +101,26 @@ SCENARIO(overtaken_launch_may_not_use_its_argument) {
     CHECK(cudaFreeAsync(in, owner));
 }
 
+// The kernel gets its twin before the program has a second stream.
+SCENARIO(overtaken_launch_of_a_warmed_up_kernel) {
+    int* out = device_array(kCount, 0);
+    copy_if<<<1, kCount>>>(out, out, true);
+    CHECK(cudaDeviceSynchronize());
+    overtaken_launch_may_not_use_its_argument();
+}
+
+SCENARIO(event_is_awaited_before_it_is_recorded) {
+    cudaStream_t owner = new_stream(), user = new_stream();
+    int* data = ordered_array(owner);
+    cudaEvent_t used;
+    CHECK(cudaEventCreate(&used));
+    add<<<1, kCount, 0, user>>>(data, 1);
+    if (bug) CHECK(cudaStreamWaitEvent(owner, used));
+    CHECK(cudaEventRecord(used, user));
+    if (!bug) CHECK(cudaStreamWaitEvent(owner, used));
+    CHECK(cudaFreeAsync(data, owner));
+}
+
 SCENARIO(overtaken_launch_that_was_proved) {
     cudaStream_t owner = new_stream(), user = new_stream();
     int *out = device_array(kCount, 0), *in = ordered_array(owner);

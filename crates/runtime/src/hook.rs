@@ -85,8 +85,10 @@ pub fn barrier(handler: impl FnOnce() -> Status) -> CUresult {
 /// Lends a thread's own value. A program may call CUDA after its thread-locals are gone, and then gets a fresh one.
 pub fn with_local<T: Default, R>(key: &'static LocalKey<RefCell<T>>, action: impl FnOnce(&mut T) -> R) -> R {
     let mut waiting = Some(action);
-    let lent =
-        key.try_with(|cell| Some(cell.try_borrow_mut().ok().and_then(|mut value| Some(waiting.take()?(&mut value)))?));
+    let lent = key.try_with(|cell| {
+        let mut value = cell.try_borrow_mut().ok()?;
+        waiting.take().map(|action| action(&mut value))
+    });
     match (lent, waiting) {
         (Ok(Some(result)), _) => result,
         (_, Some(action)) => action(&mut T::default()),
@@ -131,10 +133,8 @@ unsafe fn replace(status: CUresult, found: *mut *mut c_void) -> CUresult {
         let hooks = lists.iter().chain(code::HOOKS).chain(launch::ALL_HOOKS).chain(memory::HOOKS).copied().flatten();
         hooks.filter_map(|hook| hook(real())).collect()
     });
-    // SAFETY: the driver has just written there.
-    if status.is_ok()
-        && let Some(found) = unsafe { found.as_mut() }
-    {
+    // SAFETY: if it succeeded, the driver has just written there.
+    if let Some(found) = status.is_ok().then(|| unsafe { found.as_mut() }).flatten() {
         *found = STAND_INS.get(&(*found as usize)).map_or(*found, |&ours| ours as *mut c_void);
     }
     status

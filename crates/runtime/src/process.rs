@@ -89,7 +89,7 @@ extern "C" fn capsan_flush() -> c_int {
     if !is_checking() {
         return 0;
     }
-    let flush = || context::all().iter().map(|context| wait::for_context(context)).fold(Ok(()), Result::and);
+    let flush = || context::all().iter().map(wait::for_context).fold(Ok(()), Result::and);
     hook::barrier(flush).0.cast_signed()
 }
 

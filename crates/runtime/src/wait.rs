@@ -40,6 +40,7 @@ hooks! { call, forward;
         => in_stream(call.stream(stream), forward, |stream| await_event(event, stream));
     cuCtxRecordEvent(context: CUcontext, event: CUevent) => forward().map(|()| record_context(context, event));
     cuCtxWaitEvent(context: CUcontext, event: CUevent) => forward().map(|()| await_in_context(context, event));
+    cuEventCreate(event: *mut CUevent, flags: u32) => forward().map(|()| created(*event, flags));
     cuEventDestroy(event: CUevent) => forget(event, forward);
     cuEventDestroy_v2(event: CUevent) => forget(event, forward);
 
@@ -143,7 +144,7 @@ pub fn forget_event(event: CUevent) {
 pub fn await_event(event: CUevent, stream: &Stream) {
     match EVENTS.lock().get(&event) {
         Some((clock, _)) => stream.order.wait(clock),
-        // It was recorded by another process or by a launch attribute, or never.
+        // It was recorded by another process or by a launch attribute.
         None => await_anything(stream),
     }
 }
@@ -184,6 +185,13 @@ fn in_stream(handle: CUstream, forward: impl Forward, effect: impl FnOnce(&Strea
         effect(&stream);
     }
     Ok(())
+}
+
+/// Waiting for an event that has not been recorded orders nothing.
+fn created(event: CUevent, flags: u32) {
+    if let (0, Ok(context)) = (flags & CU_EVENT_INTERPROCESS, context::current()) {
+        EVENTS.lock().insert(event, (Clock::default(), context));
+    }
 }
 
 fn record_context(handle: CUcontext, event: CUevent) {

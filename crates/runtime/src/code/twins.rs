@@ -17,6 +17,7 @@ use super::function::{CACHE_CONFIG, Function, Unchecked};
 use super::module::Module;
 use super::program::{self, Built, Identity, Program};
 use super::ranges::Ranges;
+use super::waiting::until_loading_is_safe;
 use crate::context::Context;
 use crate::launch::{self, Proofs, Removal, removal};
 use crate::{limits, memory, report};
@@ -46,6 +47,8 @@ pub struct Twins {
     pub proofs: Proofs,
     /// Whether the kernel has been launched.
     pub has_run: AtomicBool,
+    /// The twins that have taken over from these, since a free could overtake a launch.
+    pub with_usage: OnceLock<Arc<Twins>>,
     module: Arc<Module>,
     pub(super) program: Arc<Program>,
     pub(super) original: CUfunction,
@@ -59,6 +62,7 @@ pub struct Twins {
     pub(super) ranges: Ranges,
     /// How many launches the process had made when the general twin was loaded.
     pub(super) launches_before: u64,
+    lacks_usage_for_good: AtomicBool,
     is_retired: AtomicBool,
     proved_counter: OnceLock<&'static AtomicU64>,
 }
@@ -116,6 +120,8 @@ impl Twins {
             general,
             proofs: Proofs::default(),
             has_run: false.into(),
+            with_usage: OnceLock::new(),
+            lacks_usage_for_good: false.into(),
             module: Arc::clone(module),
             ranges: Ranges::load(program.key_of(&("ranges", &name, removal() as u8))),
             program,
@@ -138,6 +144,18 @@ impl Twins {
     /// Whether the twins can say which roots they used.
     pub fn has_usage(&self) -> bool {
         !self.options.without_usage
+    }
+
+    /// Loads the twins that can, and says whether it did.
+    #[cold]
+    pub fn add_usage(&self) -> bool {
+        if self.lacks_usage_for_good.load(Ordering::Relaxed) || until_loading_is_safe(&self.context).is_err() {
+            return false;
+        }
+        let _entered = self.context.enter();
+        let loaded = Self::load(&self.function, &self.module, Arc::clone(&self.program), self.original, &self.context);
+        self.lacks_usage_for_good.store(loaded.is_err(), Ordering::Relaxed);
+        loaded.map(|twins| self.with_usage.set(twins)).is_ok()
     }
 
     /// The twin for a launch about which nothing more is known.
@@ -186,6 +204,7 @@ impl Twins {
         if self.is_whole() || self.is_tight() || !self.general.identity.may_wait {
             return;
         }
+        self.with_usage.get().inspect(|twins| twins.keep_occupancy(threads, shared));
         self.mind_occupancy();
         self.copy_attributes(&self.general);
         let blocks =
@@ -239,6 +258,7 @@ impl Twins {
     /// Stops work on a kernel whose module or context is gone.
     pub fn retire(&self) {
         self.is_retired.store(true, Ordering::Release);
+        self.with_usage.get().inspect(|twins| twins.retire());
     }
 
     pub(super) fn is_retired(&self) -> bool {
@@ -250,7 +270,7 @@ impl Twins {
     }
 
     fn load_now(&self, mut options: Options, is_tight: bool) -> Result<Loaded, Gap> {
-        super::waiting::until_loading_is_safe(&self.context)?;
+        until_loading_is_safe(&self.context)?;
         if is_tight {
             options.max_registers = attribute(self.original, CU_FUNC_ATTRIBUTE_NUM_REGS)
                 .map(|count| count.cast_unsigned().next_multiple_of(REGISTER_STEP).clamp(3 * REGISTER_STEP, 255));

@@ -7,6 +7,7 @@
 mod binding;
 mod executable;
 mod node;
+mod replay;
 mod walk;
 
 use capsan_cuda_abi::*;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use capsan_capability::{Capability, Permissions};
 use capsan_cuda_abi::*;
-use capsan_heap::{Error, Request};
+use capsan_heap::{Error, PAGE, Request};
 use parking_lot::Mutex;
 
 use super::object::{History, Moment, Object, Origin, Range};
@@ -195,8 +195,7 @@ fn from_heap(
 }
 
 fn padded(history: History, size: usize, allocate: impl Fn(usize) -> Status<u64>) -> Status<Object> {
-    let wanted = if history.origin == Origin::Pinned { 0 } else { (size as u64).min(64 << 10) };
-    let padding = wanted.max(2 * MARGIN).max(report::settings().padding_bytes);
+    let padding = padding(history.origin, size as u64).max(report::settings().padding_bytes);
     let (base, padding) = match with_room(|| allocate(size.saturating_add(padding as usize))) {
         Err(CUresult::OUT_OF_MEMORY) => (allocate(size)?, 0),
         padded => (padded?, padding),
@@ -205,6 +204,19 @@ fn padded(history: History, size: usize, allocate: impl Fn(usize) -> Status<u64>
     table::edit().insert(&range);
     held::count_allocation(&range);
     Ok(Object::Range(range))
+}
+
+/// Device memory gets only the padding that does not cost the driver another page, or a place in one.
+fn padding(origin: Origin, size: u64) -> u64 {
+    let wanted = (size / 8).clamp(2 * MARGIN, 64 << 10);
+    let room = match origin {
+        Origin::Pinned => 2 * MARGIN,
+        Origin::Managed => wanted,
+        _ if size < PAGE / 8 => wanted,
+        _ if size <= PAGE / 2 => size.next_power_of_two() - size,
+        _ => size.wrapping_neg() % PAGE,
+    };
+    if room < 2 * MARGIN { 0 } else { wanted.min(room) }
 }
 
 fn history(call: Call, origin: Origin, context: &Context) -> History {

@@ -115,6 +115,7 @@ fn in_stream(object: &Object, stream: &Stream) -> Status {
     let mut fences = uses::overtake(object, &stream.order.snapshot());
     // With nothing overtaken, the stream's later work may have the memory at once.
     let queue = fences.is_empty().then(|| stream.order.id());
+    fences.reserve_exact(1);
     if let (Object::Heap(allocation), Some(heap)) = (object, super::heap()) {
         heap::kill_header(heap, allocation, stream.handle);
         fences.push(stream.fence_for(object.size()));

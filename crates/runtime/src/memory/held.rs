@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use capsan_cuda_abi::*;
 use capsan_events::HeapFacts;
-use capsan_heap::{Fence, Options, Quarantine};
+use capsan_heap::{Fence, Options, PAGE, Quarantine};
 use parking_lot::Mutex;
 
 use super::object::{Origin, Range};
@@ -16,12 +16,15 @@ use crate::fence::Fences;
 use crate::report;
 
 /// What a small allocation counts as, so that the number of them is bounded too.
-const LEAST_BYTES: u64 = 16 << 10;
+const LEAST_BYTES: u64 = 2 << 10;
+/// Small allocations have a quarter of the budget to themselves, so that one large free does not evict them all.
+const SMALL_BYTES: u64 = 64 << 10;
 
 type Held = (Arc<Range>, Arc<Fences>);
 
 struct State {
-    quarantine: Quarantine<Held>,
+    small: Quarantine<Held>,
+    large: Quarantine<Held>,
     /// Out of the quarantine, but still in use, or not to be freed without waiting for the device.
     evicted: Vec<Held>,
     facts: HeapFacts,
@@ -35,7 +38,8 @@ struct State {
 static STATE: LazyLock<Mutex<State>> = LazyLock::new(|| {
     let budget = report::settings().quarantine_bytes.unwrap_or(Options::default().quarantine_bytes);
     Mutex::new(State {
-        quarantine: Quarantine::new(budget),
+        small: Quarantine::new(budget / 4),
+        large: Quarantine::new(budget - budget / 4),
         evicted: Vec::new(),
         facts: HeapFacts::default(),
         live_bytes: 0,
@@ -66,8 +70,9 @@ pub fn quarantine(range: &Arc<Range>, fences: Arc<Fences>, may_wait: bool) {
         state.live_bytes -= size;
         state.padding_bytes -= range.padding;
         state.facts.freed_bytes += size;
-        let evicted = state.quarantine.push((size + range.padding).max(LEAST_BYTES), (Arc::clone(range), fences));
-        state.facts.peak_quarantine_bytes = state.facts.peak_quarantine_bytes.max(state.quarantine.bytes());
+        let quarantine = if size <= SMALL_BYTES { &mut state.small } else { &mut state.large };
+        let evicted = quarantine.push((size + range.padding).max(LEAST_BYTES), (Arc::clone(range), fences));
+        state.facts.peak_quarantine_bytes = state.facts.peak_quarantine_bytes.max(state.bytes());
         state.evict(evicted);
     }
     release_evicted(may_wait);
@@ -95,7 +100,7 @@ pub fn release_all() -> bool {
     let waits: Vec<_> = {
         let state = &mut *STATE.lock();
         state.integrate();
-        let all = state.quarantine.drain();
+        let all = state.drain_where(|_| true);
         state.evict(all);
         state.evicted.iter().map(|(_, fences)| Arc::clone(fences)).collect()
     };
@@ -112,7 +117,8 @@ pub fn bytes_on(device: CUdevice) -> u64 {
             && !range.is_live()
             && context::known(range.history.context).is_some_and(|context| context.device == device)
     };
-    table::ranges().iter().filter(on_device).map(|range| range.capability().length() + range.padding).sum()
+    let rounded = |bytes: u64| if bytes > PAGE / 2 { bytes.next_multiple_of(PAGE) } else { bytes };
+    table::ranges().iter().filter(on_device).map(|range| rounded(range.capability().length() + range.padding)).sum()
 }
 
 /// Forgets the memory that the driver has freed along with a context.
@@ -121,12 +127,7 @@ pub fn context_ended(context: &Context) {
     let gone: Vec<_> = {
         let state = &mut *STATE.lock();
         state.integrate();
-        state
-            .quarantine
-            .drain_where(is_its)
-            .into_iter()
-            .chain(state.evicted.extract_if(.., |held| is_its(held)))
-            .collect()
+        state.drain_where(is_its).into_iter().chain(state.evicted.extract_if(.., |held| is_its(held))).collect()
     };
     gone.iter().for_each(|(range, _)| table::edit().remove(range));
 }
@@ -147,6 +148,14 @@ pub fn add_facts(facts: &mut HeapFacts) {
 }
 
 impl State {
+    fn bytes(&self) -> u64 {
+        self.small.bytes() + self.large.bytes()
+    }
+
+    fn drain_where(&mut self, chosen: impl Fn(&Held) -> bool) -> Vec<Held> {
+        self.small.drain_where(&chosen).into_iter().chain(self.large.drain_where(&chosen)).collect()
+    }
+
     fn evict(&mut self, evicted: Vec<Held>) {
         self.facts.forced_reuse += evicted.len() as u64;
         self.evicted.extend(evicted);
@@ -155,7 +164,7 @@ impl State {
 
     fn integrate(&mut self) {
         let now = Instant::now();
-        self.byte_seconds += self.quarantine.bytes() as f64 * (now - self.changed).as_secs_f64();
+        self.byte_seconds += self.bytes() as f64 * (now - self.changed).as_secs_f64();
         self.changed = now;
     }
 }

@@ -13,7 +13,7 @@ use parking_lot::{Mutex, MutexGuard, RwLock};
 use super::object::{History, Moment, Object, Origin, Range, Ranges};
 use crate::hook::with_local;
 
-/// How far from a padded range a pointer still belongs to it. No padding is less than twice this.
+/// How far from a padded range a pointer still belongs to it.
 pub const MARGIN: u64 = 256;
 const RECENT_POINTERS: usize = 32;
 
@@ -288,7 +288,7 @@ fn take_overlapping(ranges: &mut Ranges, start: u64, end: u64) -> Vec<Arc<Range>
 /// With `complete`, nothing unknown lies between the ranges, so a pointer just past one can only be its end pointer.
 fn nearest(ranges: &Ranges, pointer: u64, complete: bool) -> Found {
     let object = |range: &Arc<Range>, below| Found::Object(Object::Range(Arc::clone(range)), below);
-    let margin = |range: &Range| if range.padding > 0 { MARGIN } else { 0 };
+    let margin = |range: &Range| MARGIN.min(range.padding / 2);
     let mut lower = ranges.range(..=pointer).rev().map(|(_, range)| range);
     let at = lower.next();
     match at {

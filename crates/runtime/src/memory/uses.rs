@@ -81,7 +81,7 @@ impl Object {
     #[inline]
     pub fn note_use(&self, point: &Point, describe: impl FnOnce() -> Use) {
         let history = self.history();
-        if (history.origin.is_ordered() || stream::are_several() && history.origin.is_allocation()) && self.is_live() {
+        if history.origin.is_ordered() || stream::are_several() && history.origin.is_allocation() {
             history.uses.note(point, describe());
         }
     }
@@ -119,6 +119,7 @@ impl UsageWords {
 }
 
 /// Whether the program has so far done what a free needs to overtake a launch.
+#[inline]
 pub fn may_overtake() -> bool {
     stream::are_several() && (super::object::any_ordered() || FREES_ANYTHING_IN_ORDER.load(Ordering::Relaxed))
 }

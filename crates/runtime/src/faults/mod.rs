@@ -1,17 +1,20 @@
-//! From the device's fault records and errors to findings.
+//! From the device's fault records to findings.
+
+mod hardware;
+mod ring;
 
 use std::collections::BTreeSet;
 use std::mem::offset_of;
-use std::ptr::NonNull;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use capsan_capability::device::{self, FaultRecord, FaultRing, RING_RECORDS, SEEN_ENTRIES, Seen};
+use capsan_capability::device::{self, FaultRecord, RING_RECORDS, SEEN_ENTRIES, Seen};
 use capsan_capability::extent;
-use capsan_cuda_abi::*;
 use capsan_events::{self as events, Check, Event, Finding, Kind, SourceFrame, Storage, Token, Warning};
 use parking_lot::Mutex;
 
+pub use self::hardware::notice;
+use self::ring::Ring;
 use crate::code::Identity;
 use crate::context::{self, Context};
 use crate::driver::Status;
@@ -26,8 +29,6 @@ const MOST_COUNTED: usize = 256;
 /// The fault ring of one context.
 pub struct Faults {
     ring: Ring,
-    index: usize,
-    device_address: u64,
     have_happened: AtomicBool,
     /// Whether a record was ever dropped. Then no launch is known to have been clean.
     overflowed: AtomicBool,
@@ -35,9 +36,6 @@ pub struct Faults {
     /// The first launch that faulted and is not known to have ended, and when anything last moved.
     pub suspect: Mutex<Option<(Entry, Instant)>>,
 }
-
-/// In memory that is shared with the device and the command, and that is never unmapped.
-struct Ring(NonNull<FaultRing>);
 
 #[derive(Default)]
 struct Reader {
@@ -55,13 +53,6 @@ struct Counted {
     /// Its launch. A graph's node has none, and is counted for as long as there is room.
     entry: Option<Entry>,
 }
-
-static RINGS_IN_USE: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
-
-// SAFETY: the ring is only accessed atomically, or in records that the device has finished with.
-unsafe impl Send for Ring {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Ring {}
 
 /// Reports the records that have arrived. With none, this is two loads.
 #[inline]
@@ -103,75 +94,22 @@ pub fn count_threads(context: &Context) -> bool {
     any
 }
 
-/// Takes note of an error from any call. One that a kernel caused is traced to its launch.
-pub fn notice(error: CUresult) {
-    let is_memory_fault = matches!(
-        error,
-        CUresult::ILLEGAL_ADDRESS
-            | CUresult::MISALIGNED_ADDRESS
-            | CUresult::INVALID_ADDRESS_SPACE
-            | CUresult::HARDWARE_STACK_ERROR
-            | CUresult::INVALID_PC
-    );
-    let may_be_final = matches!(
-        error,
-        CUresult::ASSERT
-            | CUresult::LAUNCH_FAILED
-            | CUresult::LAUNCH_TIMEOUT
-            | CUresult::ILLEGAL_INSTRUCTION
-            | CUresult::NOT_SUPPORTED
-    );
-    if !is_memory_fault && !may_be_final {
-        return;
-    }
-    for context in context::all().iter().filter(|context| context.usable().is_ok()) {
-        let has_failed = {
-            let _entered = context.enter();
-            cuda!(cuStreamQuery(context.side)) == Err(error)
-        };
-        if has_failed && context.failure.swap(error.0, Ordering::Relaxed) == 0 {
-            drain_thoroughly(context);
-            if is_memory_fault {
-                report_hardware_fault(context, error);
-            } else if error == CUresult::NOT_SUPPORTED {
-                report::send(Event::InternalError("the device could not run a kernel to its end".to_owned()));
-            }
-        }
-    }
-}
-
 impl Faults {
     /// Gives the current context a ring. The rest of the ring's pages hold its streams' marks.
     pub fn open() -> Status<(Self, Cells)> {
-        let mut in_use = RINGS_IN_USE.lock();
-        let index = (0..).find(|index| !in_use.contains(index)).unwrap_or_default();
-        let (ring, bytes) = report::sender().ring(index).ok_or(CUresult::OUT_OF_MEMORY)?;
-        let start = ring.as_ptr().cast::<c_void>();
-        let spare = (bytes - size_of::<FaultRing>()) / size_of::<u64>();
-        // SAFETY: no live context has these pages, which are never unmapped.
-        let words = unsafe {
-            ring.write_bytes(0, 1);
-            std::slice::from_raw_parts(ring.add(1).cast::<AtomicU64>().as_ptr(), spare)
-        };
-        match cuda!(cuMemHostRegister_v2(start, bytes, CU_MEMHOSTREGISTER_DEVICEMAP)) {
-            Ok(()) | Err(CUresult::HOST_MEMORY_ALREADY_REGISTERED) => {}
-            Err(error) => return Err(error),
-        }
-        let device_address = query!(cuMemHostGetDevicePointer_v2(start, 0))?;
-        in_use.insert(index);
+        let (ring, cells) = Ring::open()?;
         let (have_happened, overflowed, reader, suspect) = Default::default();
-        let faults = Self { ring: Ring(ring), index, device_address, have_happened, overflowed, reader, suspect };
-        Ok((faults, Cells::new(words, device_address + size_of::<FaultRing>() as u64)))
+        Ok((Self { ring, have_happened, overflowed, reader, suspect }, cells))
     }
 
     /// Gives the ring back, once its context is gone.
     pub fn close(&self) {
-        RINGS_IN_USE.lock().remove(&self.index);
+        self.ring.close();
     }
 
     /// Where the device finds the ring.
     pub fn device_address(&self) -> u64 {
-        self.device_address
+        self.ring.device_address
     }
 
     /// Whether any kernel of the context has faulted.
@@ -184,36 +122,6 @@ impl Faults {
     pub fn are_all_read(&self) -> bool {
         let is_empty = (0..RING_RECORDS as u64).all(|number| self.ring.sequence(number).load(Ordering::SeqCst) == 0);
         is_empty && self.ring.overflowed().load(Ordering::SeqCst) == 0 && !self.overflowed.load(Ordering::SeqCst)
-    }
-}
-
-impl Ring {
-    fn tail(&self) -> &AtomicU64 {
-        self.word(offset_of!(FaultRing, tail))
-    }
-
-    fn overflowed(&self) -> &AtomicU64 {
-        self.word(offset_of!(FaultRing, overflowed))
-    }
-
-    /// It is 0 once the record has been read.
-    fn sequence(&self, number: u64) -> &AtomicU64 {
-        self.word(Self::offset(number) + offset_of!(FaultRecord, sequence))
-    }
-
-    fn record(&self, number: u64) -> Option<FaultRecord> {
-        // SAFETY: the device has finished with a record whose sequence is set, until the tail passes it.
-        let read = || unsafe { self.0.byte_add(Self::offset(number)).cast::<FaultRecord>().read_volatile() };
-        (self.sequence(number).load(Ordering::Acquire) == number + 1).then(read)
-    }
-
-    fn offset(number: u64) -> usize {
-        offset_of!(FaultRing, records) + number as usize % RING_RECORDS * size_of::<FaultRecord>()
-    }
-
-    fn word(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: each offset is that of a `u64` in the ring.
-        unsafe { self.0.byte_add(offset).cast().as_ref() }
     }
 }
 
@@ -365,27 +273,4 @@ pub fn device_call(entry: &device::MallocEntry) -> Option<events::Call> {
         stack: launch.map(|launch| launch.stack.describe()).unwrap_or_default(),
         device_frames: SourceFrame::of_site(twin, entry.site as u32),
     })
-}
-
-/// A launch is a suspect unless it or a later one in its stream is known to have ended, or an earlier one not to have.
-fn report_hardware_fault(context: &Context, error: CUresult) {
-    let entries = launch::entries(|entry| entry.stream.context.handle == context.handle);
-    let streams: BTreeSet<_> = entries.iter().map(|entry| entry.fence.point.stream()).collect();
-    let mut suspects = Vec::new();
-    for stream in streams {
-        let queue: Vec<_> = entries.iter().filter(|entry| entry.fence.point.stream() == stream).collect();
-        let unfinished = &queue[queue.iter().rposition(|entry| entry.fence.has_passed()).map_or(0, |last| last + 1)..];
-        let begun =
-            unfinished.iter().position(|entry| entry.fence.mark.is_some()).map_or(unfinished.len(), |first| first + 1);
-        suspects.extend(unfinished[..begun].iter().map(|entry| entry.launch));
-    }
-    if suspects.iter().any(|launch| launch.kernel.tables.is_none()) {
-        suspects.retain(|launch| launch.kernel.tables.is_none());
-    }
-    report::finding(Finding {
-        launch: suspects.iter().max_by_key(|launch| launch.number).map(Launch::describe),
-        detail: Some(error.to_string()),
-        other_suspects: suspects.len().saturating_sub(1) as u64,
-        ..Finding::new(Kind::HardwareFault, None)
-    });
 }
