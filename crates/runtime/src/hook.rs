@@ -48,6 +48,9 @@ macro_rules! hooks {
     };
 }
 
+/// A program that asks for a later version of the API may mean a form of a call that capsan does not know.
+const NEWEST_VERSION: i32 = 13000;
+
 /// The address of one of a driver's entry points, and of the function that stands in for it.
 pub type Hook = fn(&Driver) -> Option<(usize, usize)>;
 
@@ -109,7 +112,7 @@ unsafe extern "C" fn cuGetProcAddress(
     flags: u64,
 ) -> CUresult {
     // SAFETY: these are the program's own arguments.
-    unsafe { replace(real().cuGetProcAddress(name, found, version, flags), found) }
+    unsafe { replace(real().cuGetProcAddress(name, found, version, flags), found, (name, version, flags)) }
 }
 
 #[unsafe(no_mangle)]
@@ -121,11 +124,17 @@ unsafe extern "C" fn cuGetProcAddress_v2(
     status: *mut u32,
 ) -> CUresult {
     // SAFETY: these are the program's own arguments.
-    unsafe { replace(real().cuGetProcAddress_v2(name, found, version, flags, status), found) }
+    unsafe { replace(real().cuGetProcAddress_v2(name, found, version, flags, status), found, (name, version, flags)) }
 }
 
 /// Goes by the address that the driver chose, which tells the `_v2` and `_ptsz` forms apart as the driver does.
-unsafe fn replace(status: CUresult, found: *mut *mut c_void) -> CUresult {
+///
+/// A library between capsan and the driver may export other addresses than it gives here. Then the name decides.
+unsafe fn replace(
+    status: CUresult,
+    found: *mut *mut c_void,
+    (name, version, flags): (*const c_char, i32, u64),
+) -> CUresult {
     static STAND_INS: LazyLock<FxHashMap<usize, usize>> = LazyLock::new(|| {
         let own: &[Hook] =
             &[hooks!(@entry cuInit), hooks!(@entry cuGetProcAddress), hooks!(@entry cuGetProcAddress_v2)];
@@ -135,7 +144,17 @@ unsafe fn replace(status: CUresult, found: *mut *mut c_void) -> CUresult {
     });
     // SAFETY: if it succeeded, the driver has just written there.
     if let Some(found) = status.is_ok().then(|| unsafe { found.as_mut() }).flatten() {
-        *found = STAND_INS.get(&(*found as usize)).map_or(*found, |&ours| ours as *mut c_void);
+        let by_name = || {
+            // SAFETY: the driver has just read the name.
+            let name = unsafe { std::ffi::CStr::from_ptr(name) }.to_str().ok().filter(|_| version <= NEWEST_VERSION)?;
+            let per_thread = flags & u64::from(CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM) != 0;
+            STAND_INS.get(&crate::driver::symbol(resolve(name, version, per_thread).ok()?)?)
+        };
+        if !found.is_null()
+            && let Some(&ours) = STAND_INS.get(&(*found as usize)).or_else(by_name)
+        {
+            *found = ours as *mut c_void;
+        }
     }
     status
 }

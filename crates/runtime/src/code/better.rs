@@ -14,13 +14,15 @@ use super::compile;
 use super::program::{self, Built};
 use super::twins::{Loaded, Twins, attribute, checks};
 use crate::context::Context;
-use crate::launch::{self, removal};
+use crate::launch::{self, Shape, removal};
 use crate::{hook, process};
 
 /// The checks that a kernel must have run, counting each once for each thread, before work in the background pays.
 pub const WORK_THAT_PAYS: u64 = 1 << 24;
 /// The same for a first launch that uses shared memory, whose checks cost the most.
 const FIRST_WORK_THAT_PAYS: u64 = 1 << 20;
+/// The bytes that a thread may spill for its kernel to keep the original's occupancy.
+const MOST_SPILLED: i32 = 32;
 /// How many better twins are tried for one kernel.
 const MOST_BETTER: usize = 8;
 
@@ -54,10 +56,20 @@ pub struct Better {
     minds_occupancy: AtomicBool,
 }
 
+/// What a better twin must do to be worth having.
+#[derive(Clone, Copy)]
+struct Goal {
+    wanted: Wanted,
+    /// It has fewer checks than this,
+    checks: u64,
+    /// or else fits in these registers, where the general twin has fewer blocks resident than the original.
+    registers: Option<u32>,
+}
+
 /// A better twin that waits for the device to be idle.
 struct Compiled {
     twins: Arc<Twins>,
-    wanted: Wanted,
+    goal: Goal,
     built: Built,
     image: Option<Vec<u8>>,
 }
@@ -104,8 +116,8 @@ pub fn load_compiled(context: &Context) {
         ANY_COMPILED.store(!compiled.is_empty(), Ordering::Release);
         ready
     };
-    for Compiled { twins, wanted, built, image } in ready {
-        twins.settle(wanted, twins.load_built(&built, image.as_deref()).ok());
+    for Compiled { twins, goal, built, image } in ready {
+        twins.settle(goal, twins.load_built(&built, image.as_deref()).ok());
     }
 }
 
@@ -122,9 +134,8 @@ impl Twins {
     }
 
     /// Counts a launch of `base` towards a twin that would improve on it, and gives that twin if it was made at once.
-    pub fn want(self: &Arc<Self>, wanted: Wanted, base: &Loaded, threads: u64) -> Option<Loaded> {
-        let to_beat = checks(base.kernel);
-        let work = threads.saturating_mul(to_beat);
+    pub fn want(self: &Arc<Self>, wanted: Wanted, base: &Loaded, shape: &Shape, threads: u64) -> Option<Loaded> {
+        let work = threads.saturating_mul(checks(base.kernel));
         let is_urgent = removal().is_eager() || self.pays_at_once(work);
         {
             let mut slots = self.better.slots.lock();
@@ -141,13 +152,15 @@ impl Twins {
             };
             matches!(slot, Slot::Compiling).then_some(())?;
         }
+        let block = shape.block.iter().product::<u32>().cast_signed();
+        let registers = self.loses_occupancy(block, shape.shared as usize).then(|| self.original_registers()).flatten();
+        let goal = Goal { wanted, checks: checks(base.kernel), registers };
         if !is_urgent {
-            let twins = Arc::clone(self);
-            in_background(move || twins.compile(wanted, to_beat));
+            self.compile_in_background(goal);
             return None;
         }
-        let load = || self.load_built(&self.build(wanted, to_beat)?, None).ok();
-        self.settle(wanted, program::announced(&self.general.identity.name, load))
+        let load = || self.load_built(&self.build(goal)?, None).ok();
+        self.settle(goal, program::announced(&self.general.identity.name, load))
     }
 
     /// From now on, no better twin has more registers than the general one or the original.
@@ -172,34 +185,44 @@ impl Twins {
             && (launch::count() == self.launches_before || self.context.is_idle())
     }
 
-    fn build(&self, wanted: Wanted, to_beat: u64) -> Option<Built> {
-        let (block, dynamic_shared) = wanted.sizes.unzip();
+    fn build(&self, goal: Goal) -> Option<Built> {
+        let (Wanted { sizes, repeat }, max_registers) = (goal.wanted, goal.registers);
+        let (block, dynamic_shared) = sizes.unzip();
         let max_threads = block.map(|block| block.iter().product()).or(self.options.max_threads);
-        let options = Options { max_threads, block, dynamic_shared, repeat: wanted.repeat, ..self.options.clone() };
+        let options = Options { max_threads, max_registers, block, dynamic_shared, repeat, ..self.options.clone() };
         let built = self.program.build(Some(&self.general.identity.name), &options).ok()?;
         let (_, kernel) = built.kernels.first()?.tables?;
-        (checks(kernel) < to_beat).then_some(built)
+        (checks(kernel) < goal.checks || max_registers.is_some()).then_some(built)
     }
 
-    fn compile(self: Arc<Self>, wanted: Wanted, to_beat: u64) {
-        let Some(built) = self.build(wanted, to_beat) else {
-            self.settle(wanted, None);
-            return;
-        };
-        let image = process::while_driver_is_up(|| {
-            let _entered = (!self.is_retired()).then(|| self.context.enter())?;
-            compile::without_loading(&built.ptx, self.context.arch)
+    fn compile_in_background(self: &Arc<Self>, goal: Goal) {
+        let twins = Arc::clone(self);
+        in_background(move || {
+            let Some(built) = twins.build(goal) else {
+                twins.settle(goal, None);
+                return;
+            };
+            let image = process::while_driver_is_up(|| {
+                let _entered = (!twins.is_retired()).then(|| twins.context.enter())?;
+                compile::without_loading(&built.ptx, twins.context.arch)
+            });
+            let mut compiled = COMPILED.lock();
+            compiled.push(Compiled { twins, goal, built, image: image.flatten() });
+            ANY_COMPILED.store(true, Ordering::Release);
         });
-        let mut compiled = COMPILED.lock();
-        compiled.push(Compiled { twins: self, wanted, built, image: image.flatten() });
-        ANY_COMPILED.store(true, Ordering::Release);
     }
 
-    fn settle(&self, wanted: Wanted, loaded: Option<Loaded>) -> Option<Loaded> {
+    fn settle(self: &Arc<Self>, goal: Goal, loaded: Option<Loaded>) -> Option<Loaded> {
+        let local_bytes = |function| attribute(function, CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES).unwrap_or(0);
+        let spills = |loaded: Loaded| local_bytes(loaded.function) > local_bytes(self.general.function) + MOST_SPILLED;
+        if goal.registers.is_some() && loaded.is_none_or(spills) {
+            self.compile_in_background(Goal { registers: None, ..goal });
+            return None;
+        }
         let minds_occupancy = self.better.minds_occupancy.load(Ordering::Relaxed);
         let loaded = loaded.filter(|loaded| !(minds_occupancy && self.is_hungrier(loaded)));
         let mut slots = self.better.slots.lock();
-        let (_, slot) = slots.iter_mut().find(|(other, _)| *other == wanted)?;
+        let (_, slot) = slots.iter_mut().find(|(other, _)| *other == goal.wanted)?;
         *slot = loaded.map_or(Slot::Useless, Slot::Loaded);
         note_improvement();
         loaded

@@ -206,12 +206,24 @@ impl Twins {
         }
         self.with_usage.get().inspect(|twins| twins.keep_occupancy(threads, shared));
         self.mind_occupancy();
-        self.copy_attributes(&self.general);
-        let blocks =
-            |function| query!(cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared)).unwrap_or(0);
-        if blocks(self.general.function) < blocks(self.original) {
+        if self.loses_occupancy(threads, shared) {
             self.tighten();
         }
+    }
+
+    /// Whether fewer blocks of the general twin are resident than of the original.
+    pub(super) fn loses_occupancy(&self, threads: i32, shared: usize) -> bool {
+        self.copy_attributes(&self.general);
+        let _entered = self.context.enter();
+        let blocks =
+            |function| query!(cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared)).unwrap_or(0);
+        blocks(self.general.function) < blocks(self.original)
+    }
+
+    /// The registers that each thread of the original is given.
+    pub(super) fn original_registers(&self) -> Option<u32> {
+        let used = attribute(self.original, CU_FUNC_ATTRIBUTE_NUM_REGS)?.cast_unsigned();
+        Some(used.next_multiple_of(REGISTER_STEP).clamp(4 * REGISTER_STEP, 255))
     }
 
     /// Gives a twin the attributes that the program has given the original.
@@ -272,8 +284,7 @@ impl Twins {
     fn load_now(&self, mut options: Options, is_tight: bool) -> Result<Loaded, Gap> {
         until_loading_is_safe(&self.context)?;
         if is_tight {
-            options.max_registers = attribute(self.original, CU_FUNC_ATTRIBUTE_NUM_REGS)
-                .map(|count| count.cast_unsigned().next_multiple_of(REGISTER_STEP).clamp(3 * REGISTER_STEP, 255));
+            options.max_registers = self.original_registers();
         }
         let name = &self.general.identity.name;
         program::announced(name, || self.load_built(&self.program.build(Some(name), &options)?, None))

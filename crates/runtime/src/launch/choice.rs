@@ -127,8 +127,11 @@ pub fn choose(
         match (twins.proofs.judge(&arguments.key, &twins.context, arguments.roots.len()), repeat_slot) {
             (Verdict::Proved(proved_uses), None) => return Choice { proved_uses, ..only(original()) },
             (Verdict::Proved(proved_uses), Some(slot)) => {
-                let loaded =
-                    if let Slot::Loaded(loaded) = slot { Some(loaded) } else { twins.want(repeat, &base, threads) };
+                let loaded = if let Slot::Loaded(loaded) = slot {
+                    Some(loaded)
+                } else {
+                    twins.want(repeat, &base, shape, threads)
+                };
                 choice = loaded.map_or(choice, |loaded| Choice { proved_uses, ..only(Run::Twin(loaded)) });
             }
             (Verdict::Worthwhile, _) => choice.would_prove = true,
@@ -142,7 +145,7 @@ pub fn choose(
     if takes_proofs && !wants_evidence && twins.is_in_range(&launch, threads) {
         return only(original());
     }
-    if matches!(sized_slot, Slot::Counting(_)) && twins.want(sized, &base, threads).is_some() {
+    if matches!(sized_slot, Slot::Counting(_)) && twins.want(sized, &base, shape, threads).is_some() {
         return choose(twins, shape, arguments, wants_evidence, times);
     }
     choice
