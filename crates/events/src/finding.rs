@@ -30,6 +30,8 @@ pub struct Finding {
     pub threads: u64,
     /// The object that the pointer was derived from.
     pub object: Option<Object>,
+    /// Whether the addresses are made up, so that only the offset of the access from the object has a meaning.
+    pub is_relative: bool,
     /// The objects on either side of it, and any that the access landed in. They have no history.
     pub neighbours: Vec<Object>,
     /// For a leak: how many objects from this call were never freed, and their bytes. `object` is the first.
@@ -230,6 +232,7 @@ impl Finding {
             thread: None,
             threads: 0,
             object: None,
+            is_relative: false,
             neighbours: Vec::new(),
             leaked: None,
             detail: None,
@@ -273,6 +276,7 @@ impl Finding {
         finding.device_frames = sites.flat_map(|site| SourceFrame::of_site(twin, site)).collect();
         finding.thread = Some((record.block, record.thread.map(u32::from)));
         finding.threads = 1;
+        finding.is_relative = fault.object.is_some() || fault.on_stack;
 
         let variable = fault.object.map(|index| &twin.objects[index as usize]);
         let storage = match variable.map(|variable| variable.kind) {

@@ -223,7 +223,7 @@ fn add_object(finding: &mut Finding, context: &Context, bound: Vec<Object>) {
         }
         return;
     };
-    if !matches!(seen.storage, Storage::Other | Storage::SubObject) {
+    if finding.is_relative {
         return;
     }
     let found = |base| if let Found::Object(object, _) = memory::find(base) { Some(object) } else { None };
