@@ -53,8 +53,8 @@ pub(crate) mod flag {
     pub const DEAD: u8 = 1;
     /// The device has been given a live header.
     pub const PUBLISHED: u8 = 2;
-    /// Nothing queued uses the memory any more.
-    pub const RECYCLED: u8 = 4;
+    /// No kernel that was queued before the free needs the header any more.
+    pub const UNAWAITED: u8 = 4;
     pub const SUBDIVIDED: u8 = 8;
     pub const RETIRED: u8 = 16;
 }
@@ -97,11 +97,6 @@ impl<P> Allocation<P> {
         !self.has(flag::DEAD)
     }
 
-    /// Whether the heap has taken its memory back.
-    pub fn is_retired(&self) -> bool {
-        self.has(flag::RETIRED)
-    }
-
     /// Ends its life, and returns whether this call did. Its memory stays until [`Heap::retire`](crate::Heap::retire).
     pub fn kill(&self) -> bool {
         self.set(flag::DEAD)
@@ -123,7 +118,7 @@ impl<P> Allocation<P> {
     /// The value of its header. Kernels queued before a free keep their authority until they have ended.
     pub(crate) fn header(&self) -> Capability {
         let flags = self.flags.load(Ordering::Acquire);
-        let awaited = flags & (flag::PUBLISHED | flag::RECYCLED) == flag::PUBLISHED;
+        let awaited = flags & (flag::PUBLISHED | flag::UNAWAITED) == flag::PUBLISHED;
         if flags & flag::DEAD != 0 && !awaited {
             self.whole().killed()
         } else if flags & flag::SUBDIVIDED != 0 {

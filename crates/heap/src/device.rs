@@ -16,7 +16,7 @@ use crate::{Allocation, Backing, Hold, Quarantine, Request};
 const WIDE_INTERVAL: Duration = Duration::from_millis(4);
 /// Past this many views, small objects always share theirs.
 const MANY_VIEWS: usize = 4096;
-/// One poll gives up after meeting this many fences that have not passed.
+/// A poll looks at no fewer than this many fences.
 const POLLED_FENCES: usize = 16;
 
 pub(crate) struct Device<P> {
@@ -27,6 +27,8 @@ pub(crate) struct Device<P> {
     spare: Quarantine<Handle>,
     held: VecDeque<Held<P>>,
     held_bytes: u64,
+    /// How many were added since the last poll.
+    unpolled: usize,
     pass: Pass,
     wide_credit: u32,
     wide_earned: Instant,
@@ -72,6 +74,7 @@ impl<P> Device<P> {
             spare: Quarantine::new(u64::MAX),
             held: VecDeque::new(),
             held_bytes: 0,
+            unpolled: 0,
             pass: Pass::default(),
             wide_credit,
             wide_earned: Instant::now(),
@@ -97,32 +100,39 @@ impl<P> Device<P> {
     pub fn retire(&mut self, shared: &mut Shared<P>, allocation: &Arc<Allocation<P>>, hold: Option<Hold>) {
         let Some(hold) = hold else { return self.recycle(shared, allocation, false) };
         self.held_bytes += allocation.footprint;
+        self.unpolled += 1;
         self.held.push_back(Held { allocation: Arc::clone(allocation), hold, inherited: false });
     }
 
     /// Recycles what is held behind fences that have passed.
-    pub fn poll(&mut self, shared: &mut Shared<P>) {
-        let mut waiting = 0;
-        while waiting < POLLED_FENCES
-            && let Some(held) = self.held.get(waiting)
-        {
-            if !held.hold.fence.passed() {
-                waiting += 1;
-            } else if let Some(Held { allocation, inherited, .. }) = self.held.remove(waiting) {
-                self.held_bytes -= if inherited { 0 } else { allocation.footprint };
-                self.recycle(shared, &allocation, inherited);
+    pub fn poll_all(&mut self, shared: &mut Shared<P>) {
+        self.unpolled = self.held.len();
+        self.poll(shared);
+    }
+
+    /// The same, in turns, at a cost that is bounded by the number of frees since the last poll.
+    fn poll(&mut self, shared: &mut Shared<P>) {
+        let mut patience = POLLED_FENCES + 2 * std::mem::take(&mut self.unpolled);
+        for _ in 0..self.held.len() {
+            let Some(held) = self.held.pop_front_if(|_| patience > 0) else { break };
+            if held.hold.fence.passed() {
+                self.held_bytes -= if held.inherited { 0 } else { held.allocation.footprint };
+                self.recycle(shared, &held.allocation, held.inherited);
+            } else {
+                self.held.push_back(held);
+                patience -= 1;
             }
         }
     }
 
-    pub fn oldest_fence(&self) -> Option<Arc<dyn Fence>> {
+    pub fn pending_fence(&self) -> Option<Arc<dyn Fence>> {
         self.held.front().map(|held| Arc::clone(&held.hold.fence))
     }
 
     /// Gives the driver all the freed memory that it can have without waiting, and returns whether there was any.
     pub fn trim(&mut self, shared: &mut Shared<P>) -> bool {
         let before = (self.held.len(), self.quarantine_bytes() + self.arena.run_bytes());
-        self.poll(shared);
+        self.poll_all(shared);
         self.arena.end_run();
         self.nursery.trim(&mut self.space, shared);
         self.shrink_to(shared, 0);
@@ -273,7 +283,7 @@ impl<P> Device<P> {
     }
 
     fn recycle(&mut self, shared: &mut Shared<P>, allocation: &Allocation<P>, inherited: bool) {
-        allocation.set(flag::RECYCLED);
+        allocation.set(flag::UNAWAITED);
         self.nursery.note_free(allocation.size());
         self.touch(shared, allocation);
         self.space.let_go(shared, allocation.unit);

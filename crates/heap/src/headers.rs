@@ -5,7 +5,6 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use capsan_capability::extent;
 use capsan_capability::tag::HEADER_BYTES;
 
 use crate::allocation::flag;
@@ -56,10 +55,12 @@ impl<P> HeaderPage<P> {
         self.stale.sort_unstable();
         for &index in &self.stale {
             let Some(allocation) = self.entries.get(index as usize) else { continue };
-            let (address, header) = (self.address(index as usize), allocation.header());
-            if !header.has(extent::DEAD) {
-                allocation.set(flag::PUBLISHED);
+            // A free that races with this must either see the flag or be seen here.
+            let is_new = allocation.is_live() && allocation.set(flag::PUBLISHED);
+            if is_new && !allocation.is_live() {
+                allocation.set(flag::UNAWAITED);
             }
+            let (address, header) = (self.address(index as usize), allocation.header());
             match writes.last_mut() {
                 Some(last) if last.address + last.headers.len() as u64 * HEADER_BYTES == address => {
                     last.headers.push(header);

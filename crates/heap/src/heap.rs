@@ -122,7 +122,7 @@ impl<M: Memory, P> Heap<M, P> {
                     self.with_device(request.device, Device::trim);
                     trimmed = true;
                 }
-                Err(Shortage::Other(Error::OutOfMemory)) if self.await_oldest_fence(request.device) => {}
+                Err(Shortage::Other(Error::OutOfMemory)) if self.await_fence(request.device) => {}
                 Err(Shortage::Other(error)) => return Err(error),
                 Err(Shortage::Retired(_)) if !swept => {
                     self.sweep();
@@ -168,11 +168,27 @@ impl<M: Memory, P> Heap<M, P> {
 
     /// The address of an allocation's header and the value that it should have, if the device has seen it alive.
     pub fn published_header(&self, allocation: &Allocation<P>) -> Option<(u64, Capability)> {
+        if !self.was_published(allocation) || allocation.has(flag::UNAWAITED) {
+            return None;
+        }
         let mut state = self.state.lock();
         let page = state.devices.get_mut(&allocation.device())?.space.page_of(&self.directory, allocation.unit);
         let index = self.directory.zone(allocation.unit.zone).class.header_index(allocation.base());
-        let published = allocation.has(flag::PUBLISHED) && !allocation.has(flag::RECYCLED);
-        published.then(|| (page.address(index), allocation.header()))
+        Some((page.address(index), allocation.header()))
+    }
+
+    /// Makes the next [`Heap::publish`] show a killed allocation as dead. Returns [`Heap::was_published`].
+    pub fn kill_header(&self, allocation: &Allocation<P>) -> bool {
+        let was_published = self.was_published(allocation);
+        if was_published && allocation.set(flag::UNAWAITED) {
+            self.with_device(allocation.device(), |device, shared| device.touch(shared, allocation));
+        }
+        was_published
+    }
+
+    /// Whether the device has been given a live header for an allocation. Once that is killed, false is final.
+    pub fn was_published(&self, allocation: &Allocation<P>) -> bool {
+        allocation.has(flag::PUBLISHED)
     }
 
     /// Says whether an allocation holds a pool's blocks, so that the range table decides for pointers into it.
@@ -255,14 +271,14 @@ impl<M: Memory, P> Heap<M, P> {
 
     /// Recycles held memory whose fences have passed.
     pub fn poll(&self, device: u32) {
-        self.with_device(device, Device::poll);
+        self.with_device(device, Device::poll_all);
     }
 
     /// Gives freed memory back to the driver, waiting for a fence if there is no other.
     ///
     /// Returns false when none is left. Until then, a call that ran out of memory is worth another try.
     pub fn trim(&self, device: u32) -> bool {
-        self.with_device(device, Device::trim) || self.await_oldest_fence(device)
+        self.with_device(device, Device::trim) || self.await_fence(device)
     }
 
     /// The bytes that the heap has taken from a device and could still give to the program.
@@ -303,8 +319,8 @@ impl<M: Memory, P> Heap<M, P> {
         state.meter.read()
     }
 
-    fn await_oldest_fence(&self, device: u32) -> bool {
-        let Some(fence) = self.with_device(device, |device, _| device.oldest_fence()) else { return false };
+    fn await_fence(&self, device: u32) -> bool {
+        let Some(fence) = self.with_device(device, |device, _| device.pending_fence()) else { return false };
         fence.wait();
         self.with_device(device, Device::trim);
         fence.passed()

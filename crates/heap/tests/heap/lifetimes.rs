@@ -141,6 +141,17 @@ fn held_memory_and_its_header_last_until_the_fence_passes() {
 }
 
 #[test]
+fn a_header_can_be_killed_while_its_memory_is_held() {
+    let heap = heap(Options::default());
+    let block = allocate(&heap, 100);
+    header(&heap, 0, block.base());
+    free_behind_gate(&heap, &block, None);
+    assert!(heap.kill_header(&block));
+    assert_eq!(header(&heap, 0, block.base()), Some(block.capability()));
+    assert!(physical(&heap, block.base()).is_some());
+}
+
+#[test]
 fn the_quarantine_is_given_back_before_memory_runs_out() {
     let heap = heap(Options::default());
     heap.memory().0.lock().capacity = Some(102 * MIB);

@@ -60,8 +60,8 @@ pub fn before_unchecked(heap: &Heap) {
     }
 }
 
-/// Gives a killed allocation back to the heap, and checks its canaries when its users have ended.
-pub fn retire(heap: &Heap, allocation: &Arc<Allocation>, mut hold: Option<Hold>) {
+/// Checks the canaries of an allocation that is about to be retired, now or as part of the hold that this returns.
+pub fn take_last_look(heap: &Heap, allocation: &Arc<Allocation>, mut hold: Option<Hold>) -> Option<Hold> {
     if IN_USE.load(Ordering::SeqCst) && WATCH.lock().armed.remove(&allocation.base()).is_some() {
         if let Some(Hold { fence: users, .. }) = hold {
             let fence = Arc::new(LastLook { users, allocation: Mutex::new(Some(Arc::clone(allocation))) });
@@ -71,7 +71,7 @@ pub fn retire(heap: &Heap, allocation: &Arc<Allocation>, mut hold: Option<Hold>)
             report_found();
         }
     }
-    heap.retire(allocation, hold);
+    hold
 }
 
 /// Reports and repairs what has been overwritten.

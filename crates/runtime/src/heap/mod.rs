@@ -5,6 +5,7 @@ mod host_scan;
 mod ipc;
 mod ipc_socket;
 mod mappings;
+mod retire;
 mod stop;
 mod sweep;
 
@@ -19,9 +20,10 @@ use capsan_events::{HeapFacts, TableReason, Timing};
 use capsan_heap::{Error, Options};
 use parking_lot::Mutex;
 
-pub use self::canary::{Canaries, before_unchecked, check_canaries, retire};
+pub use self::canary::{Canaries, before_unchecked, check_canaries};
 pub use self::ipc::{ipc_close, ipc_export, ipc_open};
 use self::mappings::Mappings;
+pub use self::retire::{kill_header, retire};
 pub use self::sweep::pause_for_sweep;
 use crate::context::Context;
 use crate::driver::{self, Status};
@@ -69,14 +71,6 @@ pub fn open(context: &Context) -> Result<Heap, TableReason> {
 #[inline]
 pub fn publish(heap: &Heap, context: &Context) -> Status {
     if context.zones.version.load(Ordering::Acquire) == heap.version() { Ok(()) } else { republish(heap, context) }
-}
-
-/// Kills a freed allocation's header in stream order. The stream's context must be current.
-pub fn kill_header(heap: &Heap, allocation: &Allocation, stream: CUstream) {
-    if let Some((address, value)) = heap.killing_store(allocation) {
-        // If this fails, the header dies when the free's fence has passed.
-        let _ = cuda!(cuStreamWriteValue64_v2(stream, address, value, 0));
-    }
 }
 
 /// The driver's word for a failure of the heap.

@@ -76,7 +76,7 @@ pub fn publish(stream: &Arc<Stream>) -> Status {
 
 /// Shows a new allocation to the kernels that are already running. They may be handed its address through memory.
 pub fn after_allocation() {
-    if any_lookers() && horizon() != u64::MAX {
+    if lookers_are_running() {
         context::all().iter().for_each(|context| _ = refresh(context));
     }
 }
@@ -86,9 +86,34 @@ pub fn any_lookers() -> bool {
     ANY_LOOKING.load(Ordering::SeqCst)
 }
 
+/// The same, after dropping the kernels that are known to have ended.
+pub fn lookers_are_running() -> bool {
+    any_lookers() && horizon() != u64::MAX
+}
+
 /// Forgets the kernels of a context that is gone.
 pub fn context_ended(context: &Context) {
     LOOKING.lock().retain(|stream| stream.context.handle != context.handle);
+}
+
+/// The kernels that look pointers up and were unfinished at one moment.
+#[derive(Clone, Copy)]
+pub struct Cohort(u64);
+
+impl Cohort {
+    /// Those of this moment, if there are any.
+    pub fn now() -> Option<Self> {
+        lookers_are_running().then(|| {
+            let cohort = Self(table::version());
+            table::advance();
+            cohort
+        })
+    }
+
+    /// Whether they have all ended.
+    pub fn has_ended(self) -> bool {
+        horizon() > self.0
+    }
 }
 
 impl Lookers {
