@@ -46,6 +46,7 @@ def linked_from(folder, *libraries):
         ("block_outside_its_parent", "out-of-bounds", "outside", None),
         ("block_freed_twice", "double-free", "twice", None),
         ("freeing_the_parent_ends_its_blocks", "use-after-free", "store", None),
+        ("block_is_long_gone", "out-of-bounds", "store", "temporary"),
         ("free_on_another_stream", "use-after-free", "store", None),
         ("scope_lasts_for_its_lifetime", "permission", "store", None),
         ("scope_cannot_regain_a_permission", "permission", "regained", None),

@@ -112,6 +112,21 @@ SCENARIO(freeing_the_parent_ends_its_blocks) {
     store<<<1, 1>>>(pool + 10, 0);
 }
 
+// By the time that the fault is read, the block has been replaced and its pool freed.
+SCENARIO(block_is_long_gone) {
+    int* pool = device_ints(64);
+    store<<<1, 1>>>(pool, 0);
+    Gate gate;
+    gate.close(nullptr);
+    capsan_block_alloc(pool + 8, 16);
+    capsan_name(pool + 8, "temporary");
+    store<<<1, 1>>>(pool + 8, bug ? 4 : 3);
+    capsan_block_free(pool + 8);
+    capsan_block_alloc(pool + 4, 64);
+    gate.open();
+    OK(cudaFree(pool));
+}
+
 SCENARIO(free_on_another_stream) {
     int* pool = device_ints(64);
     cudaStream_t user, other;

@@ -229,6 +229,12 @@ fn add_object(finding: &mut Finding, context: &Context, bound: Vec<Object>) {
     let found = |base| if let Found::Object(object, _) = memory::find(base) { Some(object) } else { None };
     let is_it = |object: &Object| object.base() == seen.base && (object.size() == seen.size || !seen.live);
     let exact = bound.into_iter().chain(memory::nest(seen.base).into_iter().rev()).find(is_it);
+    // A pool's block may have lost its place to another since the kernel ran.
+    let is_successor = |object: &Object| !seen.live && object.is_live();
+    let exact = match exact {
+        Some(object) if !is_successor(&object) => Some(object),
+        other => memory::departed(seen.base, seen.size).or(other),
+    };
     match exact.or_else(|| found(seen.base)) {
         Some(parent) if seen.storage == Storage::SubObject => seen.allocated = parent.describe().allocated,
         Some(object) => {

@@ -25,7 +25,7 @@ pub use self::copy::{Side, sides_of_copy, sides_of_fill};
 pub use self::object::{History, Moment, Object, Origin, Range, describe};
 pub use self::publish::{Cohort, Lookers, Published, lookers_are_running, publish};
 pub use self::query::driver_range;
-pub use self::table::{Found, add_surroundings, find, find_allocation, kill, nest, remove_variables};
+pub use self::table::{Found, add_surroundings, departed, find, find_allocation, kill, nest, remove_variables};
 pub use self::uses::{Evidence, UsageWords, Use, judge_overtaken, may_overtake};
 use crate::context::{self, Context};
 use crate::driver::Status;

@@ -1,7 +1,7 @@
 //! From a pointer to its object, and every change to the ranges.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -15,6 +15,7 @@ use crate::hook::with_local;
 
 /// How far from a padded range a pointer still belongs to it.
 pub const MARGIN: u64 = 256;
+const DEPARTED_PARTS: usize = 4096;
 const RECENT_POINTERS: usize = 32;
 
 /// What a pointer is.
@@ -47,6 +48,8 @@ struct Recent([Option<(u64, u64, Found)>; RECENT_POINTERS]);
 static OUTERMOST: RwLock<Ranges> = RwLock::new(BTreeMap::new());
 static OUTERMOST_VERSION: AtomicU64 = AtomicU64::new(0);
 static JOURNAL: Mutex<Journal> = Mutex::new(Journal { subdivided: BTreeMap::new(), lingering: BTreeMap::new() });
+/// The parts that most recently left their parents, oldest first. A fault may be read long after its launch.
+static DEPARTED: Mutex<VecDeque<Arc<Range>>> = Mutex::new(VecDeque::new());
 static VERSION: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
@@ -86,6 +89,12 @@ pub fn find_allocation(pointer: u64) -> Found {
             }
         }),
     }
+}
+
+/// The last part with these bounds to have left the table, if that was not long ago.
+pub fn departed(base: u64, size: u64) -> Option<Object> {
+    let departed = DEPARTED.lock();
+    departed.iter().rfind(|part| part.base == base && part.capability().length() == size).cloned().map(Object::Range)
 }
 
 /// The outermost ranges, in order.
@@ -207,6 +216,9 @@ impl Edit {
             if replaced.is_live() && !Arc::ptr_eq(&replaced, part) {
                 replaced.forget();
             }
+            if !Arc::ptr_eq(&replaced, part) {
+                depart(replaced);
+            }
         }
         parts.insert(part.base, Arc::clone(part));
         if let (Object::Heap(allocation), Some(heap)) = (parent, super::heap())
@@ -220,6 +232,7 @@ impl Edit {
     pub fn forget_part(&mut self, parent: &Object, part: &Arc<Range>) {
         parent.history().rare().parts.write().remove(&part.base);
         part.forget();
+        depart(Arc::clone(part));
     }
 
     /// Gives a live range another size or other permissions. What lies in it keeps no more than it has.
@@ -252,7 +265,10 @@ impl Edit {
             }
         }
         let parts = object.history().parts().map(|parts| std::mem::take(&mut *parts.write()));
-        parts.into_iter().flatten().for_each(|(_, part)| self.end(&Object::Range(part), moment));
+        for (_, part) in parts.into_iter().flatten() {
+            self.end(&Object::Range(Arc::clone(&part)), moment);
+            depart(part);
+        }
     }
 
     /// Keeps authority that is being withdrawn for the kernels that have been launched with it.
@@ -272,6 +288,14 @@ impl Drop for Edit {
 /// Makes every device's table out of date.
 pub fn advance() {
     VERSION.fetch_add(1, Ordering::AcqRel);
+}
+
+fn depart(part: Arc<Range>) {
+    let mut departed = DEPARTED.lock();
+    if departed.len() == DEPARTED_PARTS {
+        departed.pop_front();
+    }
+    departed.push_back(part);
 }
 
 fn parent_of(range: &Arc<Range>) -> Option<Object> {
