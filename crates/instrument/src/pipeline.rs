@@ -146,7 +146,7 @@ fn add_regions(one: &mut Planned<'_>) {
     let limits: usize = roots.map(|root| one.routine.provenance.leaves(root).len()).sum();
     let end = |start: u32| u64::from(start) + (one.arguments.most_bytes(&one.plan, &one.routine) + 8 * limits) as u64;
     if one.appended_at.is_none_or(|start| end(start) <= one.routine.program.parameter_room()) {
-        one.plan.regions = regions;
+        one.plan.set_regions(regions);
     }
 }
 

@@ -49,6 +49,15 @@ pub(crate) struct Check<'a> {
     /// `None` for a loose check.
     pub firm: Option<Firm>,
     pub fate: Fate,
+    pub joint: Joint,
+}
+
+/// Which test a kept check is part of while nothing is wrong.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Joint {
+    Alone,
+    Neighbours(usize),
+    BeforeLoop,
 }
 
 /// How a firm check compares.
@@ -142,10 +151,13 @@ impl<'a> Plan<'a> {
         }
     }
 
-    fn group_of(&self, check: &Check<'a>) -> Option<&Group<'a>> {
-        let region = self.regions.get(self.regions.partition_point(|region| region.statements.end <= check.at))?;
-        let holds = |group: &&Group<'a>| group.members.iter().any(|member| std::ptr::eq(&self.checks[member.0], check));
-        region.groups.iter().find(holds)
+    /// Adopts regions, and notes in each check how its group is tested.
+    pub fn set_regions(&mut self, regions: Vec<Region<'a>>) {
+        for group in regions.iter().flat_map(|region| &region.groups) {
+            let joint = if group.step.is_some() { Joint::BeforeLoop } else { Joint::Neighbours(group.members.len()) };
+            group.members.iter().for_each(|&(index, _)| self.checks[index].joint = joint);
+        }
+        self.regions = regions;
     }
 
     /// Whether any check may ask the device to find a capability.
@@ -175,14 +187,12 @@ impl<'a> Check<'a> {
     pub fn cover(&self, routine: &Analysis<'a>, plan: &Plan<'a>) -> Cover {
         let (granularity, root) = describe(routine, &self.traced.root);
         match self.fate {
-            Fate::Kept => match plan.group_of(self) {
-                Some(group) if group.step.is_some() => {
-                    Cover::Checked(granularity, format!("{root}, once before its loop"))
+            Fate::Kept => match self.joint {
+                Joint::Alone => Cover::Checked(granularity, root),
+                Joint::Neighbours(count) => {
+                    Cover::Checked(granularity, format!("{root}, in one test of {count} neighbours"))
                 }
-                Some(group) => {
-                    Cover::Checked(granularity, format!("{root}, in one test of {} neighbours", group.members.len()))
-                }
-                None => Cover::Checked(granularity, root),
+                Joint::BeforeLoop => Cover::Checked(granularity, format!("{root}, once before its loop")),
             },
             Fate::Recurring(first) => {
                 let line = routine.flow.instruction(plan.checks[first].at).map_or(0, |instruction| instruction.line);
@@ -243,7 +253,7 @@ fn plan_access<'a>(
     operand.registers(&mut |reg| address_bits = routine.flow.function.group(reg).ty.bits());
     let bits = if address_bits == 64 && !is_described { 64 } else { 32 };
 
-    let mut check = Check { at, access, demand, skip, traced, firm: None, fate: Fate::Kept };
+    let mut check = Check { at, access, demand, skip, traced, firm: None, fate: Fate::Kept, joint: Joint::Alone };
     check.firm = firm(routine, setting, &check, &leaves, bits).filter(|_| size > 0);
     check
 }
