@@ -9,6 +9,8 @@ __global__ void store(float* out, const float* in, int step) {
     if (threadIdx.x == 0) out[step % 64] = in[0];
 }
 
+const char* separator = "{";
+
 // The fastest of several batches, which leaves out compilation and most noise.
 template <class Call>
 void report(const std::string& name, int calls, Call call) {
@@ -21,7 +23,6 @@ void report(const std::string& name, int calls, Call call) {
         best = std::min(best, taken.count() / calls);
     }
     CHECK(cudaGetLastError());
-    static const char* separator = "{";
     std::printf("%s\"%s\": %.3f", separator, name.c_str(), best);
     separator = ", ";
 }
