@@ -28,17 +28,22 @@ impl Heap {
         Self(Mutex::new(books))
     }
 
-    /// The smallest free range that fits.
-    pub(crate) fn allocate(&self, size: u64) -> Option<u64> {
-        let size = size.max(1).checked_next_multiple_of(ALIGNMENT)?;
+    /// From the smallest free range that fits. An alignment that is not a power of two gives nothing.
+    pub(crate) fn allocate(&self, size: u64, alignment: u64) -> Option<u64> {
+        let size = size.max(1).checked_next_multiple_of(ALIGNMENT).filter(|_| alignment.is_power_of_two())?;
         let mut books = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let &(len, start) = books.free_by_length.range((size, 0)..).next()?;
+        let padding = |start: u64| start.wrapping_neg() % alignment;
+        let &(len, start) =
+            books.free_by_length.range((size, 0)..).find(|&&(len, start)| padding(start) <= len - size)?;
+        let block = start + padding(start);
         books.take_free(start);
-        if len > size {
-            books.add_free(start + size, len - size);
+        for (start, end) in [(start, block), (block + size, start + len)] {
+            if start < end {
+                books.add_free(start, end - start);
+            }
         }
-        books.used.insert(start, size);
-        Some(start)
+        books.used.insert(block, size);
+        Some(block)
     }
 
     /// Frees a block. Any other address is ignored: the behaviour is undefined, and a GPU need not fault.
@@ -77,13 +82,22 @@ mod tests {
     #[test]
     fn freed_neighbours_join() {
         let heap = Heap::new(0x1000, 96);
-        let blocks = [17, 32, 20].map(|size| heap.allocate(size).unwrap());
+        let blocks = [17, 32, 20].map(|size| heap.allocate(size, 1).unwrap());
         assert_eq!(blocks, [0x1000, 0x1020, 0x1040]);
-        assert_eq!(heap.allocate(1), None);
+        assert_eq!(heap.allocate(1, 1), None);
         for block in [blocks[0], blocks[2], blocks[2], 0x1004, blocks[1]] {
             heap.free(block);
         }
-        assert_eq!(heap.allocate(u64::MAX), None);
-        assert_eq!(heap.allocate(96), Some(0x1000));
+        assert_eq!(heap.allocate(u64::MAX, 1), None);
+        assert_eq!(heap.allocate(96, 1), Some(0x1000));
+    }
+
+    #[test]
+    fn the_padding_before_an_aligned_block_stays_free() {
+        let heap = Heap::new(0x1010, 0x200);
+        assert_eq!(heap.allocate(0x120, 0x100), None);
+        assert_eq!(heap.allocate(8, 48), None);
+        assert_eq!(heap.allocate(0x110, 0x100), Some(0x1100));
+        assert_eq!(heap.allocate(0xf0, 1), Some(0x1010));
     }
 }

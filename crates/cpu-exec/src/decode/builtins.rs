@@ -1,9 +1,9 @@
-//! The functions that a GPU's driver supplies: `vprintf`, `__assertfail`, `malloc` and `free`.
+//! The functions that a GPU's driver supplies: `vprintf`, `__assertfail` and those of the heap.
 
 use capsan_ptx::{Call, Type};
 
 use super::builder::Builder;
-use super::place::Place;
+use super::place::{Place, word};
 use super::printf::{format, read_string};
 use crate::FaultKind;
 use crate::code::{Argument, Class, Ip, first_lane, lanes};
@@ -20,6 +20,10 @@ impl<'a> Builder<'a> {
             }
             "malloc" => {
                 let arguments = self.builtin_arguments(call, &[Type::U64])?;
+                self.per_lane(Class::Wide, &[arguments[0], word(1)], Box::new(allocate))?
+            }
+            "__cuda_syscall_aligned_malloc" => {
+                let arguments = self.builtin_arguments(call, &[Type::U64, Type::U64])?;
                 self.per_lane(Class::Wide, &arguments, Box::new(allocate))?
             }
             "free" => {
@@ -63,8 +67,8 @@ fn print(cx: &mut Context, ip: Ip, lane: usize, [template, arguments, ..]: [u64;
     Ok(count)
 }
 
-fn allocate(cx: &mut Context, _: Ip, _: usize, [size, ..]: [u64; 6]) -> Result<u64, FaultKind> {
-    Ok(cx.grid.device.heap().and_then(|heap| heap.allocate(size)).unwrap_or(0))
+fn allocate(cx: &mut Context, _: Ip, _: usize, [size, alignment, ..]: [u64; 6]) -> Result<u64, FaultKind> {
+    Ok(cx.grid.device.heap().and_then(|heap| heap.allocate(size, alignment)).unwrap_or(0))
 }
 
 fn free(cx: &mut Context, _: Ip, _: usize, [address, ..]: [u64; 6]) -> Result<u64, FaultKind> {

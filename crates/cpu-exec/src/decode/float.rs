@@ -228,7 +228,7 @@ impl Builder<'_> {
             if !xors_signs {
                 return result;
             }
-            let signs = builder.op(&integer::XOR, &[sources[0], *sources.get(1)?])?;
+            let signs = builder.op(&integer::XOR, sources.get(..2)?)?;
             let signed = builder.op(&integer::BLEND, &[signs, result?, word(1 << 31)])?;
             // This gives a NaN back its usual bits.
             builder.op(&float::MUL, &[signed, single(1.0)])

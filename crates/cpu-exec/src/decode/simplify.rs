@@ -25,6 +25,10 @@ impl Builder<'_> {
                 if signed { &integer::ADD_SCALED_SIGNED } else { &integer::ADD_SCALED_UNSIGNED },
                 &[base, index, word(count)],
             )
+        } else if short == Some(32) && ptr::eq(routine, &integer::SHL_WIDE) {
+            self.op(&integer::PACK, &[word(0), a])
+        } else if short == Some(32) && (ptr::eq(routine, &integer::SHR_WIDE) || ptr::eq(routine, &integer::SAR_WIDE)) {
+            self.widen(a.high()?, ptr::eq(routine, &integer::SAR_WIDE))
         } else if ptr::eq(routine, &integer::SHL_WIDE) {
             let count = short.filter(|count| (1..32).contains(count))?;
             match self.as_scaled(a) {

@@ -67,12 +67,30 @@ pub struct Double(pub Rounding);
 impl Double {
     /// `a * b + c`, rounded once.
     pub fn fma(self, a: u64, b: u64, c: u64) -> u64 {
+        let [x, y, z] = [a, b, c].map(f64::from_bits);
+        let (product, sum) = (x * y, x * y + z);
+        if is_moderate(product) && is_moderate(sum) {
+            // When only the product or only the sum is inexact, the host can tell which way it erred.
+            let (product_error, part) = (x.mul_add(y, -product), sum - product);
+            if product_error == 0.0 || z == 0.0 {
+                return self.corrected(sum, product_error + ((product - (sum - part)) + (z - part)));
+            }
+        }
         soft(a).mul_add_r(soft(b), soft(c), self.0.into()).value.to_bits() as u64
     }
 
     /// `a / b`.
     pub fn divide(self, a: u64, b: u64) -> u64 {
+        let (x, y) = (f64::from_bits(a), f64::from_bits(b));
+        if is_moderate(x) && is_moderate(y) {
+            return self.corrected(x / y, (-x / y).mul_add(y, x) * y.signum());
+        }
         soft(a).div_r(soft(b), self.0.into()).value.to_bits() as u64
+    }
+
+    /// `error` has the sign of the exact result less `nearest`.
+    fn corrected(self, nearest: f64, error: f64) -> u64 {
+        self.0.correct(nearest, error.partial_cmp(&0.0).unwrap_or(Ordering::Equal)).to_bits()
     }
 
     /// The square root.
@@ -82,8 +100,13 @@ impl Double {
         let scale = if a < 1.0 { 2f64.powi(200) } else { 1.0 };
         let (root, scaled_root) = (a.sqrt(), a.sqrt() * scale);
         let residual = (-scaled_root).mul_add(scaled_root, a * scale * scale);
-        self.0.correct(root, residual.partial_cmp(&0.0).unwrap_or(Ordering::Equal)).to_bits()
+        self.corrected(root, residual)
     }
+}
+
+/// Whether a value is so far from overflow and underflow that the error of an operation on it is exact.
+fn is_moderate(value: f64) -> bool {
+    (1e-150..1e150).contains(&value.abs())
 }
 
 fn soft(bits: u64) -> ieee::Double {

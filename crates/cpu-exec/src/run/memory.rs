@@ -153,6 +153,10 @@ impl Context<'_> {
         if reach.is_some() || !window.is_wide() {
             return reach;
         }
+        // On a GPU the kernel's parameters are in global memory too.
+        if address.wrapping_sub(LOCAL_WINDOW) < LOCAL_START.into() {
+            return self.cached_reach(ip, Window::Param, address - LOCAL_WINDOW, writes);
+        }
         self.worker.translations.fill(self.grid.device, Translations::site(ip), address)?;
         self.cached_reach(ip, Window::Global, address, writes)
     }

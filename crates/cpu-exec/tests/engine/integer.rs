@@ -86,6 +86,8 @@ fn fused_pairs() {
             (scaled(a, 0) == 0xffff_ffff).into()
         });
     }
+    check("shl.b64 %d5, %d1, 32; shr.s64 %d0, %d5, 32", |a, _, _| a as i32 as u64);
+    check("shr.u64 %d0, %d1, 32", |a, _, _| a >> 32);
     check("shl.b64 %d0, %d1, 7", |a, _, _| a << 7);
     check("and.b64 %d5, %d1, 3; setp.ne.u64 %p0, %d5, 0", |a, _, _| (a & 3 != 0).into());
     check("and.b32 %r1, %r1, %r2; setp.eq.u32 %p0, %r1, 0", |a, b, _| ((a & b) as u32 == 0).into());

@@ -2,7 +2,9 @@
 
 mod faults;
 mod float;
+mod garbled;
 mod integer;
+mod matrix;
 mod memory;
 mod modules;
 mod scheduling;

@@ -104,7 +104,7 @@ fn spaces_are_laid_out_as_on_a_gpu() {
     check_block(declarations, body, 33, |_| u32::MAX);
     check_block(
         "",
-        "mov.u64 %d1, b; ld.param.u32 %r1, [%d1+4]; cvta.param.u64 %d2, %d1; ld.u32 %r2, [%d2+4]; add.u32 %r0, %r1, %r2;",
+        "mov.u64 %d1, b; ld.param.u32 %r1, [%d1+4]; cvta.param.u64 %d2, %d1; ld.global.u32 %r2, [%d2+4]; add.u32 %r0, %r1, %r2;",
         2,
         |_| 0x400,
     );

@@ -50,7 +50,8 @@ fn values_of(element: Element) -> Option<Arc<[f32]>> {
 
 impl Stored {
     fn new(element: Element, is_transposed: bool) -> Option<Self> {
-        let bytes = Some(element.bits() as usize / 8).filter(|bytes| matches!(bytes, 1 | 2 | 4))?;
+        let bytes = Some(element.bits() as usize / 8)
+            .filter(|bytes| matches!((bytes, is_transposed), (2, _) | (1 | 4, false)))?;
         Some(Self { bytes, values: values_of(element), is_transposed })
     }
 
