@@ -204,8 +204,7 @@ impl<'a> Writer<'a, '_> {
             return;
         }
         let [base, extent] = self.capability(&traced.root);
-        let offset = self.code.compute(text, 64, "sub.s64", &[pointer, &base]);
-        let length = self.code.compute(text, 64, "and.b64", &[&extent, &hex(extent::LENGTH)]);
+        let (offset, length) = self.position(text, pointer, &base, &extent);
         let unknown = self.code.compute(text, 1, "setp.eq.u64", &[&length, "0"]);
         let (inside, label) =
             (self.code.compute(text, 1, "setp.lt.or.u64", &[&offset, &length, &unknown]), self.code.label());

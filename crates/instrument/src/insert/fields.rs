@@ -69,23 +69,31 @@ impl<'a> Writer<'a, '_> {
         }
         // In a loop, the next pointer is usually into the same object as the last, which saves waiting for a header.
         // One that equals the base might be the end of the object below, and `free` could make the answer stale.
-        let found =
-            (self.routine.flow.graph.is_in_loop(block) && !self.twin.features.allocates).then(|| self.code.label());
-        if let Some(found) = &found {
+        let found = self.code.label();
+        if self.routine.flow.graph.is_in_loop(block) && !self.twin.features.allocates {
             self.code.append(Point::Prologue, &clear);
-            let offset = self.code.compute(text, 64, "sub.s64", &[pointer, &base]);
-            let length = self.code.compute(text, 64, "and.b64", &[&extent, &hex(extent::LENGTH)]);
+            let (offset, length) = self.position(text, pointer, &base, &extent);
             let above = self.code.compute(text, 1, "setp.ne.u64", &[&offset, "0"]);
             let inside = self.code.compute(text, 1, "setp.lt.and.u64", &[&offset, &length, &above]);
             emit!(*text, "@{inside} bra {found}");
         }
-        text.push_str(&self.twin.features.header(pointer, &base, &extent, ""));
-        let subdivided = self.code.compute(text, 64, "and.b64", &[&extent, &hex(extent::SUBDIVIDED)]);
-        let defers = self.code.compute(text, 1, "setp.ne.u64", &[&subdivided, "0"]);
-        emit!(*text, "@{defers} mov.b64 {extent}, 0");
+        // A header whose bounds hold the pointer is its own. One in a margin or a pool takes the long way.
+        text.push_str(&self.twin.features.header(pointer, &base, &extent, false));
+        let (offset, length) = self.position(text, pointer, &base, &extent);
+        const _: () = assert!(extent::SUBDIVIDED > extent::DEAD && extent::SUBDIVIDED > ALL_PERMISSIONS);
+        let decides = self.code.compute(text, 1, "setp.lt.u64", &[&extent, &hex(extent::SUBDIVIDED)]);
+        let inside = self.code.compute(text, 1, "setp.lt.and.u64", &[&offset, &length, &decides]);
+        emit!(*text, "@{inside} bra {found}");
+        text.push_str(&clear);
         self.search_if_absent(text, pointer, &base, &extent);
-        text.extend(found.iter().flat_map(|label| [label, ":\n"]));
+        text.extend([&found, ":\n"]);
         [base, extent]
+    }
+
+    /// Emits a pointer's distance from the base of a capability, and that capability's length.
+    pub(super) fn position(&mut self, text: &mut String, pointer: &str, base: &str, extent: &str) -> (String, String) {
+        let offset = self.code.compute(text, 64, "sub.s64", &[pointer, base]);
+        (offset, self.code.compute(text, 64, "and.b64", &[extent, &hex(extent::LENGTH)]))
     }
 
     /// Emits the number of addresses at which an access may start in a capability.

@@ -97,7 +97,7 @@ impl Features {
 
     /// The helpers that a `#call` can name, for a [`Linker`].
     pub fn library(self) -> String {
-        let header = self.header("%pointer", "%own_base", "%own_extent", ".volatile");
+        let header = self.header("%pointer", "%own_base", "%own_extent", true);
         let parts = [
             (true, include_str!("record.ptx")),
             (self.searches || self.allocates, include_str!("search.ptx")),
@@ -115,9 +115,10 @@ impl Features {
         parts.iter().filter(|(wanted, _)| *wanted).map(|(_, text)| self.expand(text, &[])).collect()
     }
 
-    /// Code that loads the header for a pointer. `qualifier` goes on its loads.
-    pub fn header(self, pointer: &str, base: &str, extent: &str, qualifier: &str) -> String {
-        let names = [("POINTER", pointer), ("BASE", base), ("EXTENT", extent), ("FRESH", qualifier)];
+    /// Code that loads the header for a pointer. Unless it is `exact`, the header may be cached, or another slot's.
+    pub fn header(self, pointer: &str, base: &str, extent: &str, exact: bool) -> String {
+        let mut names = vec![("POINTER", pointer), ("BASE", base), ("EXTENT", extent)];
+        names.extend(if exact { &[("FRESH", ".volatile"), ("exact", "")][..] } else { &[("FRESH", "")] });
         self.expand(include_str!("header.ptx"), &names)
     }
 
@@ -142,7 +143,7 @@ impl Features {
         let (mut text, mut keeping) = (String::new(), true);
         for line in template.lines().filter(|line| !line.trim_start().starts_with("//")) {
             match line.split_once(' ').unwrap_or((line, "")) {
-                ("#if", name) => keeping = self.has(name),
+                ("#if", name) => keeping = self.has(name) || names.iter().any(|pair| pair.0 == name),
                 ("#else", _) => keeping = !keeping,
                 ("#end", _) => keeping = true,
                 _ if keeping => {
