@@ -1,9 +1,9 @@
 """The crates depend on each other as the architecture allows, and the docs name what exists."""
 
 import re
-import tomllib
 
 import pytest
+import tomllib
 from support import ROOT
 
 MAY_USE = {

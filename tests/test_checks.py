@@ -1,0 +1,60 @@
+"""What the rewriter makes of nvcc's output, where a verdict alone does not show it."""
+
+import re
+
+import pytest
+from support import TESTS, line_of, places
+
+STACK = TESTS / "scenarios" / "stack.cu"
+KERNELS = """
+extern "C" __global__ void gemm(const float* a, const float* b, float* c, int n) {
+    __shared__ float left[16][16], right[16][16];
+    int x = threadIdx.x, y = threadIdx.y, row = blockIdx.y * 16 + y, column = blockIdx.x * 16 + x;
+    float sum = 0;
+    for (int tile = 0; tile < n; tile += 16) {
+        left[y][x] = a[row * n + tile + x];
+        right[y][x] = b[(tile + y) * n + column];
+        __syncthreads();
+        for (int k = 0; k < 16; ++k) sum += left[y][k] * right[k][x];
+        __syncthreads();
+    }
+    c[row * n + column] = sum;
+}
+struct Node { const Node* next; };
+extern "C" __global__ void walk(const Node* node, int* length) {
+    for (; node != nullptr; node = node->next) ++*length;
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def instrument(capsan, nvcc):
+    ptx = nvcc.build_text(KERNELS, "-ptx")
+    return lambda kernel, *options: capsan.command("instrument", ptx, "--kernel", kernel, *options).stdout
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(("block", "has_checks"), [("16,16,1", False), ("16,17,1", True)])
+def test_a_tiled_gemm_keeps_no_shared_check_at_its_block_size(instrument, block, has_checks):
+    twin = instrument("gemm", "--block", block)
+    guards = re.findall(r"^\t(@\S+ )?(?:ld|st)\.shared", twin, re.MULTILINE)
+    assert len(guards) >= 34
+    assert any(guards) == has_checks
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("kernel", ["gemm", "walk"])
+def test_checks_add_no_call(instrument, kernel):
+    twin = instrument(kernel)
+    assert "atom.global.cas" in twin
+    assert not re.search(r"^\s*call", twin, re.MULTILINE)
+
+
+def test_printf_follows_a_tagged_stack_pointer(capsan, nvcc):
+    assert capsan.run(nvcc.build(STACK), "printf_of_a_stack_string", "ok").stdout == "1   2.5 3% x abc|bc    |\n"
+
+
+def test_a_fault_in_a_callee_names_the_call(capsan, nvcc):
+    finding = capsan.run(nvcc.build(STACK), "frame_reused", "bug").assert_found("use-after-scope")
+    lines = [line_of(STACK, "<- frame_reused"), line_of(STACK, "*out = read_from_new_frame")]
+    assert places(finding["frames"]) == [(STACK.name, line) for line in lines]
