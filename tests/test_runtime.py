@@ -148,6 +148,12 @@ def test_a_launch_that_loses_its_race_is_stopped(capsan, work):
     assert "CUDA error" not in run.stderr, run
 
 
+def test_streams_events_and_graphs_that_come_and_go_leave_memory_flat(capsan, work):
+    run = capsan.run(work, "churn")
+    run.assert_clean()
+    assert int(run.stdout) < 1024
+
+
 def test_a_kernel_may_wait_for_one_that_is_launched_later(capsan, work):
     capsan.run(work, "kernel_waits_for_a_later_one", timeout=30).assert_clean()
 
@@ -255,3 +261,22 @@ def strict_driver(capsan, nvcc, tmp_path_factory):
 def test_a_driver_that_refuses_the_first_attempt(capsan, memory, strict_driver, refused):
     environment = {**strict_driver, "STRICT": refused}
     check_both(capsan, memory, MEMORY, "cooperative", ("out-of-bounds", "across_grid"), env=environment)
+
+
+def test_a_large_image_is_known_by_its_place_and_still_read_when_needed(capsan, nvcc, tmp_path):
+    """The second run finds the module in the cache without reading it, and then needs a twin that is not there."""
+    program = nvcc.build_text(
+        """
+        #include "case.h"
+        __device__ int ballast[100000] = {1};
+        __global__ void first(int* data) { data[threadIdx.x] = ballast[threadIdx.x]; }
+        __global__ void second(int* data) { data[threadIdx.x + 1] = 2; }
+        int main(int argc, char** argv) {
+            (want_bug(argc, argv) ? second : first)<<<1, 4>>>(device_array(4, 0));
+        }
+        """,
+        "--no-compress",
+    )
+    cache = {"CAPSAN_CACHE_DIR": str(tmp_path)}
+    capsan.run(program, env=cache).assert_clean()
+    assert capsan.run(program, "bug", env=cache).assert_found("out-of-bounds")["launch"]["kernel"] == "second"

@@ -381,8 +381,15 @@ SCENARIO(load) {
         CUgraphExec executable;
         const CUDA_KERNEL_NODE_PARAMS parameters{function, 1, 1, 1, 4, 1, 1, 0, arguments};
         CHECK(cudaMemset(data, 0, 4 * sizeof(int)));
-        DRIVER(cuGraphCreate, &graph, 0);
-        DRIVER(cuGraphAddKernelNode, &node, graph, nullptr, 0, &parameters);
+        if (round == 0) {
+            DRIVER(cuGraphCreate, &graph, 0);
+            DRIVER(cuGraphAddKernelNode, &node, graph, nullptr, 0, &parameters);
+        } else {
+            cudaStream_t stream = new_stream();
+            DRIVER(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_GLOBAL);
+            DRIVER(cuLaunchKernel, function, 1, 1, 1, 4, 1, 1, 0, stream, arguments, nullptr);
+            DRIVER(cuStreamEndCapture, stream, &graph);
+        }
         DRIVER(cuGraphInstantiateWithFlags, &executable, graph, 0);
         DRIVER(cuGraphLaunch, executable, nullptr);
         REQUIRE(read_back(data + 3) == 3 + round);

@@ -1,5 +1,8 @@
 // Streams, graphs, proofs and threads.
+#include <unistd.h>
+
 #include <atomic>
+#include <fstream>
 #include <thread>
 
 #include "scenario.h"
@@ -303,6 +306,36 @@ SCENARIO(position_changes_at_each_step) {
     int* rows = device_array(kRows * kCount, -1);
     for (int row = 0; row < kRows + bug; ++row) write_row<<<1, kCount>>>(rows, row);
     REQUIRE(read_back(rows + kRows * kCount - 1) == kRows - 1);
+}
+
+// Prints how many KiB the process grows by while it makes and destroys things for the third time.
+SCENARIO(churn) {
+    const auto resident = [] {
+        long size = 0, pages = 0;
+        std::ifstream("/proc/self/statm") >> size >> pages;
+        return pages * sysconf(_SC_PAGESIZE) / 1024;
+    };
+    int* data = device_array(kCount, 0);
+    int** table = device_array(1, data);
+    long before = 0;
+    for (int round = 0; round < 3; ++round) {
+        before = resident();
+        for (int i = 0; i < 3000; ++i) {
+            cudaStream_t stream = new_stream();
+            cudaEvent_t event;
+            CHECK(cudaEventCreate(&event));
+            through_table<<<1, 1, 0, stream>>>(table, 0);
+            CHECK(cudaEventRecord(event, stream));
+            cudaGraph_t graph = capture(stream, [&] { add<<<1, 1, 0, stream>>>(data, i); });
+            cudaGraphExec_t executable = instantiate(graph);
+            CHECK(cudaGraphDestroy(graph));
+            replay(executable, stream);
+            CHECK(cudaGraphExecDestroy(executable));
+            CHECK(cudaEventDestroy(event));
+            CHECK(cudaStreamDestroy(stream));
+        }
+    }
+    std::printf("%ld\n", resident() - before);
 }
 
 SCENARIO(graph_built_by_hand) {

@@ -142,8 +142,11 @@ unsafe fn replace(
         let hooks = lists.iter().chain(code::HOOKS).chain(launch::ALL_HOOKS).chain(memory::HOOKS).copied().flatten();
         hooks.filter_map(|hook| hook(real())).collect()
     });
-    // SAFETY: if it succeeded, the driver has just written there.
-    if let Some(found) = status.is_ok().then(|| unsafe { found.as_mut() }).flatten() {
+    if !status.is_ok() {
+        return status;
+    }
+    // SAFETY: the driver has just written there.
+    if let Some(found) = unsafe { found.as_mut() } {
         let by_name = || {
             // SAFETY: the driver has just read the name.
             let name = unsafe { std::ffi::CStr::from_ptr(name) }.to_str().ok().filter(|_| version <= NEWEST_VERSION)?;

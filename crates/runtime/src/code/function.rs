@@ -84,8 +84,6 @@ hooks! { call, forward;
         register((*function).0, current(), Handle::Module(module), CStr::from_ptr(name));
         prepare((*function).0);
     });
-    cuLibraryGetKernel(kernel: *mut CUkernel, library: CUlibrary, name: *const c_char)
-        => forward().map(|()| _ = register((*kernel).0, CUcontext::NULL, Handle::Library(library), CStr::from_ptr(name)));
     cuKernelGetFunction(function: *mut CUfunction, kernel: CUkernel) => forward().map(|()| {
         alias((*function).0, &get(kernel.0).0, current());
         prepare(kernel.0);
@@ -256,7 +254,8 @@ fn discover(handle: usize) -> Entry {
     }
 }
 
-fn register(handle: usize, owner: CUcontext, holder: Handle, name: &CStr) -> Entry {
+/// Notes the kernel that a handle names. The `owner` of a `CUkernel` is null.
+pub fn register(handle: usize, owner: CUcontext, holder: Handle, name: &CStr) -> Entry {
     let module = module::get(holder);
     let mut functions = FUNCTIONS.lock();
     let function = match module {

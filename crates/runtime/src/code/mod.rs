@@ -7,6 +7,7 @@ mod better;
 mod cache;
 mod compile;
 mod function;
+mod library;
 mod link;
 mod module;
 mod program;
@@ -22,4 +23,4 @@ pub use self::twins::{Loaded, Twins};
 use crate::hook::Hook;
 
 /// This module's entry points.
-pub const HOOKS: &[&[Hook]] = &[function::HOOKS, link::HOOKS, module::HOOKS];
+pub const HOOKS: &[&[Hook]] = &[function::HOOKS, library::HOOKS, link::HOOKS, module::HOOKS];

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use super::program::{self, Identity, Program};
 use super::{compile, function, link};
 use crate::context::{self, Context};
-use crate::driver::{self, Status, real};
+use crate::driver::Status;
 use crate::hook::Forward;
 use crate::loaded::Binary;
 use crate::memory::{self, Moment, Range};
@@ -59,8 +59,10 @@ struct Resident {
 
 /// Where an image comes from.
 #[derive(Clone, Copy)]
-enum Input {
+pub enum Input {
+    /// The image itself.
     Memory(*const c_void),
+    /// A path.
     File(*const c_char),
 }
 
@@ -75,24 +77,9 @@ hooks! { call, forward;
         => forward().map(|()| loaded_module(&mut *module, Input::Memory(image)));
     cuModuleLoadDataEx(module: *mut CUmodule, image: *const c_void, count: u32, options: *mut u32, values: *mut *mut c_void)
         => forward().map(|()| loaded_module(&mut *module, Input::Memory(image)));
-    cuLibraryLoadData(
-        library: *mut CUlibrary, image: *const c_void, jit_options: *mut u32, jit_values: *mut *mut c_void,
-        jit_count: u32, options: *mut u32, values: *mut *mut c_void, count: u32,
-    ) => forward().map(|()| loaded_library(&mut *library, Input::Memory(image), (options, values, count)));
-    cuLibraryLoadFromFile(
-        library: *mut CUlibrary, path: *const c_char, jit_options: *mut u32, jit_values: *mut *mut c_void,
-        jit_count: u32, options: *mut u32, values: *mut *mut c_void, count: u32,
-    ) => forward().map(|()| loaded_library(&mut *library, Input::File(path), (options, values, count)));
     cuModuleUnload(module: CUmodule) => unload(call.name, Handle::Module(module), forward);
-    cuLibraryUnload(library: CUlibrary) => unload(call.name, Handle::Library(library), forward);
-
-    cuLibraryGetModule(module: *mut CUmodule, library: CUlibrary) => forward().map(|()| alias(*module, library));
     cuModuleGetGlobal_v2(pointer: *mut u64, size: *mut usize, module: CUmodule, name: *const c_char)
         => forward().map(|()| asked_for(Handle::Module(module), CStr::from_ptr(name)));
-    cuLibraryGetGlobal(pointer: *mut u64, size: *mut usize, library: CUlibrary, name: *const c_char)
-        => forward().map(|()| asked_for(Handle::Library(library), CStr::from_ptr(name)));
-    cuLibraryGetManaged(pointer: *mut u64, size: *mut usize, library: CUlibrary, name: *const c_char)
-        => forward().map(|()| asked_for(Handle::Library(library), CStr::from_ptr(name)));
 }
 
 /// The module that a handle names.
@@ -163,9 +150,11 @@ impl Module {
         memory::variable(&name.to_string_lossy(), address, size, constant, context)
     }
 
+    /// Finds the PTX that each kind of device would run.
+    ///
     /// # Safety
     /// The driver has accepted the input.
-    unsafe fn read(handle: Handle, context: CUcontext, input: Input, arches: Vec<Arch>) -> Self {
+    pub unsafe fn read(handle: Handle, context: CUcontext, input: Input, arches: Vec<Arch>) -> Self {
         let bytes;
         // SAFETY: the caller vouches for the pointers.
         let (image, origin) = unsafe {
@@ -192,7 +181,7 @@ impl Module {
     }
 
     /// Function pointers mean something only in their own module, so a module that has any is swapped for its twin.
-    fn replace_if_needed(&mut self, load: impl Fn(&[u8]) -> Status<Handle>) {
+    pub fn replace_if_needed(&mut self, load: impl Fn(&[u8]) -> Status<Handle>) {
         let needs_whole =
             |(_, program): &&(_, Result<Arc<Program>, _>)| program.as_ref().is_ok_and(|it| it.summary.needs_whole);
         let Some((arch, Ok(program))) = self.programs.iter().find(needs_whole) else { return };
@@ -211,18 +200,13 @@ impl Module {
             Ok((handle, (built.kernels, image)))
         };
         match program::announced(program.summary.first_kernels.first().map_or("", String::as_str), replace) {
-            Ok((handle, whole)) => {
-                let _ = match std::mem::replace(&mut self.handle, handle) {
-                    Handle::Module(original) => cuda!(cuModuleUnload(original)),
-                    Handle::Library(original) => cuda!(cuLibraryUnload(original)),
-                };
-                self.whole = Some(whole);
-            }
+            Ok((handle, whole)) => (self.handle, self.whole) = (handle, Some(whole)),
             Err(gap) => self.programs.iter_mut().for_each(|(_, program)| *program = Err(gap.clone())),
         }
     }
 
-    fn register(self) -> Handle {
+    /// Starts tracking the module, and gives the handle to use for it.
+    pub fn register(self) -> Handle {
         let handle = self.handle;
         MODULES.lock().insert(handle, Arc::new(self));
         handle
@@ -236,51 +220,23 @@ unsafe fn loaded_module(handle: &mut CUmodule, input: Input) {
     // SAFETY: the caller vouches for it.
     let mut module = unsafe { Module::read(Handle::Module(*handle), context.handle, input, vec![context.arch]) };
     module.replace_if_needed(|image| query!(cuModuleLoadData(image.as_ptr().cast())).map(Handle::Module));
-    if let Handle::Module(registered) = module.register() {
-        *handle = registered;
+    if let Handle::Module(registered) = module.register()
+        && registered != *handle
+    {
+        let _ = cuda!(cuModuleUnload(std::mem::replace(handle, registered)));
     }
 }
 
-/// # Safety
-/// The driver has accepted the input and the library's options.
-unsafe fn loaded_library(
-    handle: &mut CUlibrary,
-    input: Input,
-    (options, values, count): (*mut u32, *mut *mut c_void, u32),
-) {
-    let mut arches: Vec<_> = driver::devices().map(driver::arch).collect();
-    arches.sort();
-    arches.dedup();
-    // SAFETY: the caller vouches for it.
-    let mut module = unsafe { Module::read(Handle::Library(*handle), CUcontext::NULL, input, arches) };
-    module.replace_if_needed(|image| {
-        let (mut twin, none) = (CUlibrary::NULL, std::ptr::null_mut::<u32>());
-        // SAFETY: the image lives as long as the library does, and the caller vouches for the options.
-        unsafe {
-            real().cuLibraryLoadData(&raw mut twin, image.as_ptr().cast(), none, none.cast(), 0, options, values, count)
-        }
-        .ok()?;
-        // The driver compiles a library only when it is used, which would be too late to keep the original.
-        let compiled: Status<CUmodule> = query!(cuLibraryGetModule(twin));
-        match compiled {
-            Ok(_) | Err(CUresult::INVALID_CONTEXT | CUresult::CONTEXT_IS_DESTROYED) => Ok(Handle::Library(twin)),
-            Err(error) => cuda!(cuLibraryUnload(twin)).and(Err(error)),
-        }
-    });
-    if let Handle::Library(registered) = module.register() {
-        *handle = registered;
-    }
-}
-
-fn alias(handle: CUmodule, library: CUlibrary) {
-    if let (Some(module), Ok(context)) = (get(Handle::Library(library)), query!(cuCtxGetCurrent())) {
+/// Notes that a module is a library in the current context.
+pub fn alias(handle: CUmodule, library: Handle) {
+    if let (Some(module), Ok(context)) = (get(library), query!(cuCtxGetCurrent())) {
         module.residents.lock().entry(context).or_default();
         MODULES.lock().insert(Handle::Module(handle), module);
     }
 }
 
-/// The program may hand this address to any kernel.
-fn asked_for(handle: Handle, name: &CStr) {
+/// Tracks a variable that the program has asked for. It may hand the address to any kernel.
+pub fn asked_for(handle: Handle, name: &CStr) {
     let (Some(module), Ok(context)) = (get(handle), context::current()) else { return };
     let is_it = |(other, constant): &(String, bool)| *constant && other.as_bytes() == name.to_bytes();
     let constant = module.program(context.arch).is_ok_and(|program| program.summary.variables.iter().any(is_it));
@@ -289,7 +245,8 @@ fn asked_for(handle: Handle, name: &CStr) {
     }
 }
 
-fn unload(call: &'static str, handle: Handle, forward: impl Forward) -> Status {
+/// Forgets a module, unloads its twins, and has `forward` unload the module itself.
+pub fn unload(call: &'static str, handle: Handle, forward: impl Forward) -> Status {
     let Some(module) = get(handle).filter(|module| module.handle == handle) else { return forward() };
     // Another thread may be given the same handles as soon as the driver has let go of them.
     MODULES.lock().retain(|_, other| !Arc::ptr_eq(other, &module));
