@@ -208,7 +208,7 @@ def test_a_cu_file_is_built_once_and_again_when_a_header_changes(capsan, tmp_pat
     folder = tmp_path / "my kernels"
     folder.mkdir()
     source = folder / "b u g.cu"
-    text = '#include "size.h"\n__global__ void set(int* p) { p[LAST] = 1; } // <- fault\n'
+    text = '#include <capsan.h>\n#include "size.h"\n__global__ void set(int* p) { p[LAST] = 1; } // <- fault\n'
     text += "int main() { int* p; cudaMalloc(&p, 4 * SIZE); set<<<1, 1>>>(p); return cudaFree(p); }\n"
     source.write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
     (folder / "size.h").write_text("#define SIZE 8\n")

@@ -52,12 +52,13 @@ def test_the_wheel_needs_no_rust_toolkit_or_gpu(tmp_path):
     assert_runs_the_demo(command, tmp_path, **bare)
 
     (tmp_path / "random.cu").write_text(RANDOM)
-    done = execute([command, "--nvcc-flags", "-DCOUNT=31", "random.cu"], cwd=tmp_path, env=bare)
+    done = execute([command, "--nvcc-flags", "-DCOUNT=31 -lcurand", "random.cu"], cwd=tmp_path, env=bare)
     assert done.returncode == 1 and "--> random.cu:5" in done.stderr, done.stderr
 
     listing = "from importlib.metadata import entry_points; print(entry_points(group='pytest11')['capsan'].value)"
     plugin = output_of([venv / "bin" / "python", "-c", listing]).strip()
     assert any(venv.glob(f"lib/*/site-packages/{plugin.replace('.', '/')}.py"))
+    assert (venv / "include" / "capsan.h").read_text() == (ROOT / "include" / "capsan.h").read_text()
     shutil.rmtree(venv)
 
 

@@ -67,6 +67,7 @@ fn tidy(file: &str) -> String {
 fn is_library(file: &str) -> bool {
     let in_toolkit = |folder: &Path| folder.ends_with("include") && folder.join("cuda_runtime.h").exists();
     file.starts_with('<')
+        || file.ends_with("/capsan.h")
         || LIBRARY_FOLDERS.iter().any(|folder| file.contains(folder))
         || Path::new(file).ancestors().any(in_toolkit)
 }

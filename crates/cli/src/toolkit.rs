@@ -33,12 +33,13 @@ impl Toolkit {
         Some(Self { nvcc: target.unwrap_or(nvcc) })
     }
 
-    /// The shared CUDA runtime, under its versioned name. NVIDIA's wheels have no `libcudart.so`.
-    pub fn cudart(&self) -> Option<PathBuf> {
+    /// The folder that holds the shared CUDA runtime.
+    pub fn libraries(&self) -> Option<PathBuf> {
         let root = self.nvcc.parent()?.parent()?;
         let target = format!("targets/{}-linux/lib", env::consts::ARCH);
-        let mut files = ["lib64", "lib", &target].map(|folder| children(&root.join(folder))).into_iter().flatten();
-        files.find(|file| file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"libcudart.so.")))
+        let is_cudart =
+            |file: &PathBuf| file.file_name().is_some_and(|it| it.as_encoded_bytes().starts_with(b"libcudart.so"));
+        [&target, "lib64", "lib"].into_iter().map(|name| root.join(name)).find(|it| children(it).iter().any(is_cudart))
     }
 
     pub fn ptxas(&self) -> Option<PathBuf> {

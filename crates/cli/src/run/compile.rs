@@ -25,6 +25,9 @@ const BUILD_VARIABLES: [&str; 7] = [
     "CUDA_VISIBLE_DEVICES",
 ];
 
+/// On the include path of every build, after the user's own folders.
+const HEADER: &str = include_str!("../../../../include/capsan.h");
+
 /// A built program, safe from pruning while this value lives.
 pub struct Built {
     pub executable: PathBuf,
@@ -58,10 +61,10 @@ pub fn build(request: &Request, cache: &Cache, announce: impl FnOnce()) -> Resul
     let Some(toolkit) = Toolkit::find() else {
         bail!("cannot build {name}: nvcc was not found\n  {}", toolkit::REMEDY)
     };
-    let flags = compiler_flags(request);
+    let mut flags = compiler_flags(request);
 
     let mut key = DefaultHasher::new();
-    (&source, &flags, &toolkit.nvcc, env::current_dir()?, BUILD_VARIABLES.map(env::var_os)).hash(&mut key);
+    (&source, &flags, &toolkit.nvcc, env::current_dir()?, BUILD_VARIABLES.map(env::var_os), HEADER).hash(&mut key);
     // `-arch=native` differs between machines that share a home folder.
     matches!(request.device, Device::Gpu { .. }).then(super::identity::host_name).hash(&mut key);
     let entry = cache.program(key.finish()).context("cannot write to the cache")?;
@@ -71,12 +74,19 @@ pub fn build(request: &Request, cache: &Cache, announce: impl FnOnce()) -> Resul
     let fresh = !is_current(&manifest, &text, &executable);
     if fresh {
         announce();
+        let work = super::stage::plain_temporary_folder()?;
+        let work = work.path();
+        fs::write(work.join("capsan.h"), HEADER).with_context(|| format!("cannot write to {}", work.display()))?;
+        flags.push(format!("-I{}", work.display()));
+
         let mut inputs = list_inputs(&toolkit, &source, &flags).with_context(|| format!("cannot build {name}"))?;
+        inputs.retain(|input| !input.starts_with(work));
         inputs.extend(request.flags.iter().map(PathBuf::from).filter(|path| path.is_file()));
         inputs.push(toolkit.nvcc.clone());
         // Taken before the build, so that an edit during it is seen by the next run.
         let before = fingerprint(&text, &inputs);
-        let bytes = link(&toolkit, &source, &flags, request.driver).with_context(|| format!("cannot build {name}"))?;
+        let bytes =
+            link(&toolkit, &source, &flags, request.driver, work).with_context(|| format!("cannot build {name}"))?;
         cache::write_atomically(&executable, &bytes, 0o700).context("cannot write to the cache")?;
 
         let mut record = format!("{before:x} {:x}", fingerprint(&[], std::slice::from_ref(&executable))).into_bytes();
@@ -136,17 +146,22 @@ fn list_inputs(toolkit: &Toolkit, source: &Path, flags: &[String]) -> Result<Vec
     Ok(inputs)
 }
 
-/// Compiles and links, and returns the executable's bytes.
-fn link(toolkit: &Toolkit, source: &Path, flags: &[String], driver: &Path) -> Result<Vec<u8>> {
-    let work = super::stage::plain_temporary_folder()?;
-    let output = work.path().join("program");
+/// Compiles and links in the folder `work`, and returns the executable's bytes.
+fn link(toolkit: &Toolkit, source: &Path, flags: &[String], driver: &Path, work: &Path) -> Result<Vec<u8>> {
+    let output = work.join("program");
     let mut nvcc = Command::new(&toolkit.nvcc);
-    nvcc.arg(source).args(flags).arg("-o").arg(&output).arg("-L").arg(work.path());
-    symlink(driver, work.path().join("libcuda.so"))?;
+    nvcc.arg(source).args(flags).arg("-o").arg(&output).arg("-L").arg(work);
+    symlink(driver, work.join("libcuda.so"))?;
     nvcc.args(["-Xlinker", "--as-needed", "-lcuda"]);
-    if let Some(cudart) = toolkit.cudart() {
-        symlink(&cudart, work.path().join("libcudart.so"))?;
-        let folder = cudart.parent().unwrap_or(&cudart);
+    if let Some(folder) = &toolkit.libraries() {
+        // NVIDIA's wheels have `libcudart.so.13` and the like, but not the unversioned names that a linker looks for.
+        for library in cache::children(folder) {
+            let versioned = library.file_name().and_then(OsStr::to_str).and_then(|name| name.split_once(".so."));
+            let name = versioned.map(|(stem, _)| format!("{stem}.so"));
+            if let Some(name) = name.filter(|name| !folder.join(name).exists() && !work.join(name).exists()) {
+                symlink(&library, work.join(name))?;
+            }
+        }
         // Passed by variable, because nvcc splits `-Xlinker` values at spaces and commas.
         let mut run_path = OsString::from(folder);
         run_path.extend(env::var_os("LD_RUN_PATH").iter().flat_map(|more| [OsStr::new(":"), more]));

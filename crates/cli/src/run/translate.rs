@@ -155,7 +155,8 @@ impl Translator {
         if !stack.python.is_empty() {
             let in_interpreter = |frame: &Frame| frame.module.as_deref().is_some_and(is_interpreter);
             host.frames.truncate(host.frames.iter().position(in_interpreter).unwrap_or(usize::MAX));
-            host.frames.retain(|frame| frame.line.is_some());
+            // Some wheels keep the debug information of the machine that built them.
+            host.frames.retain(|frame| frame.file.as_ref().is_some_and(|file| Path::new(file).exists()));
             host.frames.extend(self.source_frames(&stack.python));
         }
         host

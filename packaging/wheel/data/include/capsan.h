@@ -1,0 +1,1 @@
+../../../../include/capsan.h

@@ -1,0 +1,1 @@
+../../../../include/capsan_rmm.hpp
