@@ -134,3 +134,17 @@ SCENARIO(unused_element, "out-of-bounds") {
     three_of_four<<<1, 1>>>(device_array(bug ? 2 : 3, 2), out);
     REQUIRE(read_back(out) == (bug ? 0 : 6));
 }
+
+__global__ void print_name(const char* name) {
+    printf("%.2s %5s %s\n", "cut", name, static_cast<const char*>(nullptr));  // <- printed_string_never_ends
+}
+SCENARIO(printed_string_never_ends, "out-of-bounds") {
+    char* name = device_array(4, 'x');
+    CHECK(cudaMemset(name + 3, bug ? 'x' : 0, 1));
+    print_name<<<1, 1>>>(name);
+}
+SCENARIO(printed_string_was_freed, "use-after-free printed_string_never_ends") {
+    char* name = device_array(4, '\0');
+    if (bug) CHECK(cudaFree(name));
+    print_name<<<1, 1>>>(name);
+}

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use capsan_capability::{Demand, Permissions};
 use capsan_ptx::{Operand, Space};
 use rustc_hash::FxHashMap;
 use typed_arena::Arena;
@@ -25,7 +26,7 @@ use crate::{
 
 /// The bytes of constant memory that a module may have.
 const CONSTANT_BYTES: u64 = 64 << 10;
-/// The driver's functions that follow no pointer of the program's unchecked, or only to print it.
+/// The driver's functions that follow no pointer of the program's unchecked, but to end the launch with a message.
 const KNOWN_EXTERNALS: [&str; 5] = ["vprintf", "__assertfail", "malloc", "free", ALIGNED_MALLOC];
 
 /// One function with its plan.
@@ -179,7 +180,7 @@ fn original_may_run(planned: &[Planned<'_>], kernel: usize) -> bool {
     let is_plain = |&index: &usize| {
         let one = &planned[index];
         let is_proved = index == kernel || !one.plan.checks.iter().any(|check| check.fate.is_checked());
-        is_proved && one.tagged_frame.is_none() && !one.routine.provenance.narrows()
+        is_proved && one.tagged_frame.is_none() && !one.routine.provenance.narrows() && !one.routine.prints_any_string()
     };
     !program.whole && reachable.iter().all(is_plain) && !allocates(program, &reachable)
 }
@@ -249,7 +250,7 @@ fn features<'a>(program: &Program<'a>, planned: &[Planned<'a>]) -> Features {
         }) || program.variables.iter().any(|variable| variable.unlisted && variable.declaration.space == Space::Global)
             || !program.driver_objects(&everything).is_empty()
     };
-    let searches = planned.iter().any(|one| one.plan.may_search());
+    let searches = planned.iter().any(|one| one.plan.may_search() || one.routine.prints_any_string());
     let has_functions = program.routines.iter().any(|routine| !routine.function.is_kernel);
     let constants = program.variables.iter().filter(|variable| variable.declaration.space == Space::Const);
     let constant_bytes: u64 =
@@ -287,21 +288,22 @@ fn add_sites(sites: &mut Sites, one: &Planned<'_>, source: &Source) -> FxHashMap
         add(check.at, Action::Access(check.demand), check.cover(routine, &one.plan));
     }
     for &at in &one.plan.unchecked {
-        add(
-            at,
-            Action::Access(capsan_capability::Demand::bytes(0, capsan_capability::Permissions::READ)),
-            Cover::Unchecked,
-        );
+        add(at, Action::Access(Demand::bytes(0, Permissions::READ)), Cover::Unchecked);
     }
     let mut others = FxHashMap::default();
     for (at, instruction) in flow.instructions() {
         let action = match instruction.opcode {
             "call" if routine.program.external_callee(instruction) == Some("free") => Action::Free,
+            "call" if routine.prints_strings(at) => Action::Access(Demand::bytes(1, Permissions::READ)),
             "call" => Action::Call,
             _ if flow.values.writes(at).any(|value| routine.provenance.is_narrowed(value)) => Action::Narrow,
             _ => continue,
         };
-        others.extend(add(at, action, Cover::NotAnAccess).map(|site| (at, site)));
+        let cover = match action {
+            Action::Access(_) => Cover::Checked(Granularity::Object, "each string that it prints".to_owned()),
+            _ => Cover::NotAnAccess,
+        };
+        others.extend(add(at, action, cover).map(|site| (at, site)));
     }
     others
 }

@@ -1,8 +1,8 @@
 //! One function with its analyses, and the pointers that leave it through stores, calls and returns.
 
-use capsan_ptx::{Base, Instruction, Operand, Parameter, Space, Symbol, Type, Var};
+use capsan_ptx::{Base, Initial, Instruction, Operand, Parameter, Space, Symbol, Type, Var};
 
-use crate::flow::{At, Flow};
+use crate::flow::{At, Definition, Flow, Value};
 use crate::program::{Program, Routine};
 use crate::provenance::{Derivation, Provenance, Root, Static, Traced};
 
@@ -62,6 +62,40 @@ impl<'a> Analysis<'a> {
         (at..end).filter_map(|at| self.flow.instruction(at)).find(|instruction| instruction.opcode == "call")
     }
 
+    /// What a call passes in one word of one argument.
+    pub fn passed(&self, call: At, index: usize, offset: i64) -> Option<Traced<'a>> {
+        let flow = self.flow;
+        let var = match flow.instruction(call)?.call()?.arguments.get(index)? {
+            &Operand::Symbol(Symbol::Var(var), _) => var,
+            operand => return Some(self.provenance.operand(call, operand)),
+        };
+        let earlier = (flow.graph.statements(flow.graph.block_of(call)).start..call).rev();
+        let earlier = earlier.filter_map(|at| Some((at, flow.instruction(at)?)));
+        earlier.take_while(|(_, instruction)| instruction.opcode != "call").find_map(|(at, instruction)| {
+            let stored = self.stored(instruction).into_iter().find(|stored| stored.parameter == Some((var, offset)))?;
+            Some(self.provenance.operand(at, stored.operand))
+        })
+    }
+
+    /// Whether a statement calls `printf` with a format that may make it follow a pointer.
+    pub fn prints_strings(&self, at: At) -> bool {
+        let literal = || {
+            let Root::Static(Static::Module(index)) = self.passed(at, 0, 0)?.root else { return None };
+            let variable = &self.program.variables[index].declaration;
+            let letter = |initial: &Initial<'_>| if let Initial::Int(byte) = *initial { byte as u8 } else { 0 };
+            let letters = variable.initializer.as_ref().filter(|_| variable.name.starts_with("$str"))?;
+            Some(letters.iter().map(letter).collect::<Vec<u8>>())
+        };
+        let is_string = |specifier: &[u8]| specifier.iter().find(|letter| letter.is_ascii_alphabetic()) == Some(&b's');
+        self.flow.instruction(at).and_then(|call| self.program.external_callee(call)) == Some("vprintf")
+            && literal().is_none_or(|format| format.split(|&letter| letter == b'%').skip(1).any(is_string))
+    }
+
+    /// Whether any statement does.
+    pub fn prints_any_string(&self) -> bool {
+        self.flow.instructions().any(|(at, _)| self.prints_strings(at))
+    }
+
     /// Whether a stored value goes to a function of the driver's.
     pub fn goes_to_driver(&self, at: At, stored: &Stored<'a>) -> bool {
         let is_argument = |(var, _)| !self.flow.function.results.contains(&Parameter::Var(var));
@@ -91,8 +125,8 @@ impl<'a> Analysis<'a> {
     }
 
     /// The pointer that a value was narrowed from.
-    pub fn parent(&self, narrowed: crate::flow::Value) -> Option<(At, Traced<'a>)> {
-        let crate::flow::Definition::Instruction { at, .. } = *self.flow.values.definition(narrowed) else {
+    pub fn parent(&self, narrowed: Value) -> Option<(At, Traced<'a>)> {
+        let Definition::Instruction { at, .. } = *self.flow.values.definition(narrowed) else {
             return None;
         };
         Some((at, self.provenance.operand(at, self.flow.instruction(at)?.operands.get(1)?)))

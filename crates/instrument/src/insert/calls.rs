@@ -62,12 +62,12 @@ impl<'a> Writer<'a, '_> {
         let (instruction, function) = (self.instruction(at), self.routine.flow.function);
         let site = self.other_sites[&at];
         if let Some(callee) = self.routine.program.external_callee(instruction) {
-            return self.external_call(text, instruction, callee, site);
+            return self.external_call(text, at, callee, site);
         }
         let [arguments, results] = Slots::of_call(self.routine.program, function, instruction).unwrap_or_default();
         let guard = self.positive_guard(text, instruction, true);
         for (slot, &(index, offset)) in arguments.0.iter().enumerate() {
-            let traced = self.passed(at, index, offset);
+            let traced = self.routine.passed(at, index, offset);
             traced.iter().for_each(|traced| self.mark_usage(text, &traced.root, site, guard.as_deref()));
             self.pass(text, traced, FRAME, frame::ARGUMENTS + 16 * slot);
         }
@@ -141,22 +141,6 @@ impl<'a> Writer<'a, '_> {
         (FRAME_BASE, layout)
     }
 
-    /// What a call passes in one word of one argument.
-    fn passed(&self, call: At, index: usize, offset: i64) -> Option<Traced<'a>> {
-        let (routine, flow) = (self.routine, self.routine.flow);
-        let var = match self.instruction(call).call()?.arguments.get(index)? {
-            &Operand::Symbol(Symbol::Var(var), _) => var,
-            operand => return Some(routine.provenance.operand(call, operand)),
-        };
-        let earlier = (flow.graph.statements(flow.graph.block_of(call)).start..call).rev();
-        let earlier = earlier.filter_map(|at| Some((at, flow.instruction(at)?)));
-        earlier.take_while(|(_, instruction)| instruction.opcode != "call").find_map(|(at, instruction)| {
-            let stored =
-                routine.stored(instruction).into_iter().find(|stored| stored.parameter == Some((var, offset)))?;
-            Some(routine.provenance.operand(at, stored.operand))
-        })
-    }
-
     fn has_argument_slot(&self, at: At, stored: &Stored<'a>) -> bool {
         let slot = || {
             let ((var, offset), call) = (stored.parameter?, self.routine.next_call(at)?);
@@ -214,10 +198,12 @@ impl<'a> Writer<'a, '_> {
         self.twin.features.searches = true;
     }
 
-    fn external_call(&mut self, text: &mut String, call: &Instruction<'a>, callee: &str, site: u32) {
-        if callee == "vprintf" && self.twin.features.tagged {
-            self.twin.features.prints = true;
-            return self.print_call(text, call, Some("__capsan_vprintf"), &[]);
+    fn external_call(&mut self, text: &mut String, at: At, callee: &str, site: u32) {
+        let call = self.instruction(at);
+        if callee == "vprintf" && (self.twin.features.tagged || self.routine.prints_strings(at)) {
+            (self.twin.features.prints, self.twin.features.searches) = (true, true);
+            let (reporter, code) = (self.reporter(), self.site_code(at).to_string());
+            return self.print_call(text, call, Some("__capsan_vprintf"), &[&reporter, &code]);
         }
         if !["malloc", "free", ALIGNED_MALLOC].contains(&callee) {
             return self.print_call(text, call, None, &[]);

@@ -104,7 +104,7 @@ impl Features {
             (self.searches, include_str!("judge.ptx")),
             (self.searches, include_str!("narrow.ptx")),
             (self.allocates, include_str!("heap.ptx")),
-            (self.prints, include_str!("untag.ptx")),
+            (self.prints, include_str!("format.ptx")),
         ];
         parts.iter().filter(|(wanted, _)| *wanted).map(|(_, text)| self.expand(text, &[("HEADER", &header)])).collect()
     }
@@ -208,6 +208,7 @@ static CONSTANTS: LazyLock<FxHashMap<&str, String>> = LazyLock::new(|| {
     ];
     let counts = [
         ("NO_FRAME", frame::NONE),
+        ("READ", Permissions::READ.bits().into()),
         ("ZONE_SHIFT", tag::ZONE_SHIFT),
         ("ZONE_BITS", tag::ZONE_COUNT.ilog2()),
         ("MARK_SHIFT", stack::MARK_SHIFT),
