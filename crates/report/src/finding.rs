@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::names;
+use crate::{Frame, names};
 
 /// A memory bug at one site. Repeats at that site are folded into `count` and `threads`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -36,6 +36,10 @@ pub struct Finding {
     /// The pointer given to a call that makes no access, such as a free.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pointer: Option<Address>,
+    /// How far the access or pointer is from the start of `object`, where that object has no address that a user
+    /// would recognise, as with shared and stack variables.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offset: Option<i64>,
     /// The host call at fault.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub call: Option<String>,
@@ -124,49 +128,6 @@ pub enum Check {
     Allocator,
 }
 
-/// A place in the program.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Frame {
-    /// The function's short name.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub function: Option<String>,
-    /// The source file.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub file: Option<String>,
-    /// The source line, from 1.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub line: Option<u32>,
-    /// The source column in bytes, from 1.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub column: Option<u32>,
-    /// The line in the module's PTX.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub ptx_line: Option<u32>,
-    /// The executable or shared library of a host frame.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub module: Option<String>,
-    /// The address within that module.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub offset: Option<Address>,
-    /// Whether the source belongs to a toolkit or installed package rather than to the user.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub library: bool,
-    /// The text round `line`, so that a saved report renders on a machine without the source.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub source: Option<Excerpt>,
-}
-
-/// Consecutive lines of a source file.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Excerpt {
-    /// The number of `lines[0]`.
-    pub first_line: u32,
-    /// The lines, without their endings.
-    pub lines: Vec<String>,
-}
-
 /// An access to memory.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Access {
@@ -236,7 +197,8 @@ pub struct Object {
     /// The variable's name, or the name that a pool gave it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
-    /// Its first byte.
+    /// Its first byte, or 0 if only offsets from it are known.
+    #[serde(skip_serializing_if = "Address::is_null")]
     pub base: Address,
     /// Its exact size in bytes.
     pub size: u64,
@@ -330,6 +292,7 @@ impl Finding {
             failed: None,
             access: None,
             pointer: None,
+            offset: None,
             call: None,
             launch: None,
             thread: None,
@@ -374,6 +337,20 @@ impl Finding {
         self.access.as_ref().and_then(|access| access.address).or(self.pointer)
     }
 
+    /// How far the access or pointer is from the start of the object.
+    pub fn distance(&self) -> Option<i128> {
+        self.offset.map(i128::from).or_else(|| Some(self.object.as_ref()?.offset_of(self.address()?)))
+    }
+
+    /// Keeps only the offset, for an object whose addresses mean nothing outside its kernel.
+    pub fn forget_addresses(&mut self) {
+        self.offset = self.distance().and_then(|distance| distance.try_into().ok());
+        self.pointer = None;
+        self.access.iter_mut().for_each(|access| access.address = None);
+        self.object.iter_mut().for_each(|object| object.base = Address(0));
+        self.neighbours.clear();
+    }
+
     /// Every stack that it holds, for passes that fill in source text.
     pub fn stacks_mut(&mut self) -> impl Iterator<Item = &mut Vec<Frame>> {
         let life = self.object.iter_mut().flat_map(|object| object.allocated.iter_mut().chain(&mut object.freed));
@@ -415,41 +392,6 @@ impl Kind {
     }
 }
 
-impl Frame {
-    /// The index of the frame that best stands for a stack: the innermost in the user's source.
-    pub fn shown_index(stack: &[Frame]) -> Option<usize> {
-        let first = |wanted: fn(&Frame) -> bool| stack.iter().position(wanted);
-        first(Frame::is_users).or_else(|| first(|frame| frame.line.is_some())).or_else(|| first(|_| true))
-    }
-
-    /// The frame at [`Frame::shown_index`].
-    pub fn shown(stack: &[Frame]) -> Option<&Frame> {
-        Self::shown_index(stack).map(|index| &stack[index])
-    }
-
-    /// Whether it names a line of the user's own source.
-    pub fn is_users(&self) -> bool {
-        self.line.is_some() && !self.library
-    }
-
-    /// The text of this frame's own line.
-    pub fn source_line(&self) -> Option<&str> {
-        let source = self.source.as_ref()?;
-        source.lines.get(self.line?.checked_sub(source.first_line)? as usize).map(String::as_str)
-    }
-
-    /// `file:line:column`, or else the PTX line, or else `module+offset`.
-    pub fn place(&self) -> String {
-        match self {
-            Frame { file: Some(file), line: Some(line), column: Some(column), .. } => format!("{file}:{line}:{column}"),
-            Frame { file: Some(file), line: Some(line), .. } => format!("{file}:{line}"),
-            Frame { ptx_line: Some(line), .. } => format!("PTX line {line}"),
-            Frame { module: Some(module), offset: Some(offset), .. } => format!("{module}+{offset}"),
-            _ => self.file.clone().or_else(|| self.module.clone()).unwrap_or_else(|| "an unknown place".to_owned()),
-        }
-    }
-}
-
 impl Object {
     /// How far `address` is from the base. Addresses wrap, so a far underflow still comes out negative.
     pub fn offset_of(&self, address: Address) -> i128 {
@@ -459,6 +401,12 @@ impl Object {
     /// Whether `address` is one of its bytes.
     pub fn holds(&self, address: Address) -> bool {
         address.0.wrapping_sub(self.base.0) < self.size
+    }
+}
+
+impl Address {
+    fn is_null(&self) -> bool {
+        self.0 == 0
     }
 }
 

@@ -8,6 +8,7 @@
 
 mod coverage;
 mod finding;
+mod frame;
 pub mod model;
 pub mod names;
 mod pattern;
@@ -17,9 +18,8 @@ pub mod suppress;
 pub mod wording;
 
 pub use coverage::{Bounds, Caveat, CaveatKind, Coverage, Gap, GapKind, HeapCost, KernelCoverage};
-pub use finding::{
-    Access, Address, Check, Excerpt, Finding, Frame, Kind, Launch, Moment, Object, Operation, Site, Storage, Thread,
-};
+pub use finding::{Access, Address, Check, Finding, Kind, Launch, Moment, Object, Operation, Site, Storage, Thread};
+pub use frame::{Excerpt, Frame};
 pub use pattern::Pattern;
 pub use report::{
     Builder, Ending, Failure, FailureKind, LARGEST_REPORT, ReadError, Report, Run, SCHEMA, SuppressionUse, Warning,

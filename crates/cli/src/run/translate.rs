@@ -49,7 +49,7 @@ impl Translator {
             (None, Some(launch)) => launch.frames.clone(),
             (None, None) => Vec::new(),
         };
-        Finding {
+        let mut finding = Finding {
             count: event.leaked.map_or(1, |(objects, _)| objects),
             threads: event.threads,
             leaked_bytes: event.leaked.map(|(_, bytes)| bytes),
@@ -72,7 +72,11 @@ impl Translator {
             detail: event.detail.clone(),
             other_suspects: Some(event.other_suspects).filter(|launches| *launches > 0),
             ..Finding::new(kind, frames)
+        };
+        if event.is_relative {
+            finding.forget_addresses();
         }
+        finding
     }
 
     /// Adds source text. It is a step of its own, since repeats and suppressed findings need none.

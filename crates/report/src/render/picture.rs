@@ -22,7 +22,7 @@ struct Scale {
 /// The object, its neighbours and the access, along the address axis.
 pub(super) fn memory(finding: &Finding) -> Option<String> {
     let object = finding.object.as_ref()?;
-    let start = object.offset_of(finding.address()?);
+    let start = finding.distance()?;
     let end = start + i128::from(finding.access.as_ref().map_or(0, |access| access.size));
     let span = |other: &Object| (object.offset_of(other.base), object.offset_of(other.base) + i128::from(other.size));
     let neighbours = &finding.neighbours[..finding.neighbours.len().min(MOST_NEIGHBOURS)];

@@ -1,7 +1,7 @@
 //! The story of one finding or warning.
 
 use super::{Story, count, some_of};
-use crate::{Access, Check, Finding, Frame, Kind, Launch, Object, Operation, Storage, Warning, WarningKind};
+use crate::{Check, Finding, Frame, Kind, Launch, Object, Operation, Storage, Warning, WarningKind};
 
 /// Addresses below this are a null pointer plus a field offset or index.
 const NEAR_NULL: u64 = 1 << 16;
@@ -87,7 +87,7 @@ pub fn title(finding: &Finding) -> String {
         (Kind::DoubleFree, _) if finding.object.is_none() => format!("{call} frees memory that is already free"),
         (Kind::DoubleFree, _) => format!("{call} frees {object} a second time"),
         (Kind::InvalidFree, Some(Check::Allocator)) => format!("{call} is the wrong call to free {object}"),
-        (Kind::InvalidFree, _) => match offset(finding) {
+        (Kind::InvalidFree, _) => match finding.distance() {
             Some(0) => format!("{call} cannot free {object}"),
             Some(_) => format!("{call} is given a pointer into the middle of {object}"),
             None => format!("{call} is given a pointer that no allocation returned"),
@@ -160,13 +160,9 @@ pub fn noun(object: &Object) -> String {
     }
 }
 
-fn offset(finding: &Finding) -> Option<i128> {
-    Some(finding.object.as_ref()?.offset_of(finding.address()?))
-}
-
 /// The access's first byte and end, and the object's size, all from the object's base.
 fn extent(finding: &Finding) -> Option<(i128, i128, i128)> {
-    let start = offset(finding)?;
+    let start = finding.distance()?;
     Some((start, start + i128::from(finding.access.as_ref()?.size), i128::from(finding.object.as_ref()?.size)))
 }
 
@@ -191,11 +187,11 @@ fn label(finding: &Finding) -> String {
         (Kind::UseAfterFree, _) if finding.failed == Some(Check::StreamOrder) => "may run after the free".to_owned(),
         (Kind::UseAfterFree | Kind::UseAfterScope, _) => "the pointer is stale here".to_owned(),
         (Kind::DoubleFree, _) => "freed again here".to_owned(),
-        (Kind::InvalidFree, _) => match offset(finding) {
+        (Kind::InvalidFree, _) => match finding.distance() {
             Some(start) if start > 0 => format!("the pointer is {} past the start", bytes(start)),
             _ => "freed here".to_owned(),
         },
-        (Kind::Misaligned, _) => finding.access.as_ref().and_then(misalignment).unwrap_or_default(),
+        (Kind::Misaligned, _) => misalignment(finding).unwrap_or_default(),
         (Kind::Permission, _) => finding
             .access
             .as_ref()
@@ -206,9 +202,14 @@ fn label(finding: &Finding) -> String {
     }
 }
 
-fn misalignment(access: &Access) -> Option<String> {
+fn misalignment(finding: &Finding) -> Option<String> {
+    let access = finding.access.as_ref()?;
     let alignment = access.alignment.unwrap_or(access.size).max(1);
-    Some(format!("{} past a multiple of {alignment}", count(access.address?.0 % alignment, "byte")))
+    let place = access.address.map(|address| address.0).or(finding.offset.map(i64::cast_unsigned))?;
+    Some(match place % alignment {
+        0 => format!("needs an object that is aligned to {alignment} bytes"),
+        excess => format!("{} past a multiple of {alignment}", count(excess, "byte")),
+    })
 }
 
 fn who(finding: &Finding, launch: &Launch) -> String {
@@ -229,8 +230,11 @@ fn who(finding: &Finding, launch: &Launch) -> String {
 }
 
 fn addresses(finding: &Finding) -> Option<String> {
+    if let Some(offset) = finding.offset {
+        return Some(format!("it is at offset {offset} from the start of the object"));
+    }
     let address = finding.address()?;
-    Some(match (&finding.object, offset(finding)) {
+    Some(match (&finding.object, finding.distance()) {
         (Some(object), Some(offset)) => {
             format!("address {address} is at offset {offset} from the object at {}", object.base)
         }

@@ -25,6 +25,18 @@ fn warnings_summary_and_inventory() {
 }
 
 #[test]
+fn a_shared_variable_has_offsets_and_no_addresses() {
+    let mut report = sample();
+    report.findings = vec![report.findings.swap_remove(2)];
+    report.warnings.clear();
+    report.findings[0].forget_addresses();
+    let (text, page) = (text::report(&report, &style()), html::report(&report, &style()));
+    assert!(text.contains("starts 4 bytes before the object") && text.contains("at offset -4 from"), "{text}");
+    assert!(page.contains(r#"<rect class="access""#));
+    assert!([text, page, report.to_json()].iter().all(|output| !output.contains("0x")));
+}
+
+#[test]
 fn ctest_counts_one_defect_for_each_finding_and_failure() {
     let report = sample();
     let findings = report.findings.iter().map(|it| ctest::headline(it) + &text::finding(it, &style()));
