@@ -16,7 +16,7 @@
 #endif
 
 // Each takes the same arguments, and writes n * n results with one thread for each, in blocks of 256.
-#define ARGUMENTS GLOBAL float* out, GLOBAL const float* a, GLOBAL const float* b, GLOBAL const int* indices, int n
+#define ARGUMENTS GLOBAL float *out, GLOBAL const float *a, GLOBAL const float *b, GLOBAL const int *indices, int n
 
 KERNEL void matmul(ARGUMENTS) {
     SHARED float a_tile[16][16];

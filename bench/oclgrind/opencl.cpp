@@ -30,6 +30,7 @@ int main(int, char** argv) {
         clEnqueueNDRangeKernel(queue, kernel, 1, nullptr, &threads, &block, 0, nullptr, nullptr);
         clFinish(queue);
     });
-    clEnqueueReadBuffer(queue, buffers[0], CL_TRUE, 0, threads * sizeof(float), problem.out.data(), 0, nullptr, nullptr);
+    clEnqueueReadBuffer(queue, buffers[0], CL_TRUE, 0, threads * sizeof(float), problem.out.data(), 0, nullptr,
+                        nullptr);
     return problem.verify();
 }

@@ -15,7 +15,7 @@ pub unsafe trait Device: Sync {
     /// The mapped range that holds a device address. Workers cache the answer, so the longer the range the better.
     fn translate(&self, address: u64) -> Option<Mapping>;
 
-    /// A number that changes whenever a mapping is removed or loses a permission. Workers poll it and drop their caches.
+    /// A number that changes whenever a mapping is removed or loses a permission. Workers then drop their caches.
     fn mapping_epoch(&self) -> u64;
 
     /// The heap behind `malloc` in kernels, which may be mapped on first use. Without one, `malloc` gives null.

@@ -88,9 +88,8 @@ fn fail_assertion(cx: &mut Context, ip: Ip, arguments: &[Argument], mask: u32) -
         };
         let (condition, file, function) = (string(0)?, string(1)?, string(3)?);
         let (line, [bx, by, bz], [tx, ty, tz]) = (cx.get(arguments[2], lane), cx.block().id(), cx.thread_id(lane));
-        report += &format!(
-            "{file}:{line}: {function}: block: [{bx},{by},{bz}], thread: [{tx},{ty},{tz}] Assertion `{condition}` failed.\n"
-        );
+        let thread = format!("block: [{bx},{by},{bz}], thread: [{tx},{ty},{tz}]");
+        report += &format!("{file}:{line}: {function}: {thread} Assertion `{condition}` failed.\n");
     }
     Err(Stop::new(first_lane(mask), FaultKind::Assert(report)))
 }

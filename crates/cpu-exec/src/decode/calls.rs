@@ -17,7 +17,8 @@ impl<'a> Builder<'a> {
     pub fn prologue(&mut self) {
         self.glue(|builder| {
             let moves_stack = |statement: &Statement| {
-                matches!(statement, Statement::Instruction(x) if matches!(x.opcode, "alloca" | "stacksave" | "stackrestore"))
+                let Statement::Instruction(instruction) = statement else { return false };
+                matches!(instruction.opcode, "alloca" | "stacksave" | "stackrestore")
             };
             if builder.function.statements().iter().any(moves_stack) {
                 let (pointer, frame) = (builder.variable(Class::Word), builder.op(&warp::FRAME_ADDRESS, &[])?);

@@ -45,7 +45,9 @@ lanewise! {
         bits((signed(splat_like(a, 158) - exponent)).max(0).min(32))
     }
     /// Division by zero gives all ones, as on a GPU.
-    DIVIDE_UNSIGNED(a: U, b: U) -> U { U::from_fn(a.token(), #[inline(always)] |lane| a[lane].checked_div(b[lane]).unwrap_or(u32::MAX)) }
+    DIVIDE_UNSIGNED(a: U, b: U) -> U {
+        U::from_fn(a.token(), #[inline(always)] |lane| a[lane].checked_div(b[lane]).unwrap_or(u32::MAX))
+    }
     /// Division by zero gives -1, as on a GPU.
     DIVIDE_SIGNED(a: I, b: I) -> I {
         I::from_fn(a.token(), #[inline(always)] |lane| if b[lane] == 0 { -1 } else { a[lane].wrapping_div(b[lane]) })

@@ -74,11 +74,12 @@ macro_rules! lanewise {
     ($($(#[$doc:meta])* $name:ident($($source:ident: $kind:ident),+) -> $result:ident $body:block)*) => {$(
         $(#[$doc])*
         pub static $name: $crate::routines::Routine = {
+            use $crate::code::Ip;
             use $crate::routines::vector::{Baseline, Value};
             #[inline(always)]
             fn apply<S: Simd>($($source: $kind<S>),+) -> $result<S> $body
             #[inline(always)]
-            fn run<S: Simd>(simd: S, cx: &mut $crate::run::Context, ip: $crate::code::Ip, mask: u32) -> $crate::code::Ip {
+            fn run<S: Simd>(simd: S, cx: &mut $crate::run::Context, ip: Ip, mask: u32) -> Ip {
                 let op = cx.op(ip);
                 let [_, $($source,)+ ..] = op.slots;
                 let results = chunks!(chunk => apply($(<$kind<S>>::read(simd, cx, $source, chunk)),+));

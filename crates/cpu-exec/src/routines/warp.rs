@@ -203,7 +203,9 @@ fn among_members<S: Simd>(simd: S, cx: &mut Context, ip: Ip, mask: u32, set: u32
 fn shuffle<S: Simd>(simd: S, cx: &mut Context, ip: Ip, mask: u32) -> Ip {
     let Some(values) = exchanged(simd, cx, ip, mask) else { return cx.retry(ip, mask, Wait::Members) };
     let (op, sources) = (cx.op(ip), cx.words(cx.op(ip).slots[3]));
-    let results = chunks!(chunk => U::from_fn(simd, #[inline(always)] |lane| values.0[sources[chunk * 8 + lane] as usize % LANES]));
+    let results = chunks!(chunk => {
+        U::from_fn(simd, #[inline(always)] |lane| values.0[sources[chunk * 8 + lane] as usize % LANES])
+    });
     U::write(results, cx, op, mask);
     ip.wrapping_add(1)
 }

@@ -232,7 +232,7 @@ impl Context<'_> {
         } else if let Some(time) = alarm {
             self.outcome = Outcome::Asleep(time);
         } else if members {
-            // The missing members wait at a block barrier, or name other masks. That is undefined, and goes on in practice.
+            // The missing members wait at a block barrier, or name other masks. That is undefined, so we go on.
             self.release_members(true);
             return true;
         } else if self.arrive_at_barrier() {

@@ -57,7 +57,8 @@ fn bad_addresses_fault() {
 
 #[test]
 fn overruns_inside_a_window_do_not_fault() {
-    let body = ".local .b32 l[4]; st.shared.u32 [s+16], 1; st.shared.u32 [s+-4], 1; st.local.u32 [l+16], 1; st.local.u32 [l+-4], 1; ld.shared.u32 %r0, [next];";
+    let body = ".local .b32 l[4]; st.shared.u32 [s+16], 1; st.shared.u32 [s+-4], 1; st.local.u32 [l+16], 1;
+        st.local.u32 [l+-4], 1; ld.shared.u32 %r0, [next];";
     assert_eq!(results(".shared .b32 s[4]; .shared .b32 next;", body, 1, 1).unwrap(), [1]);
 }
 

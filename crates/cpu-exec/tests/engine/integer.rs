@@ -99,13 +99,15 @@ fn carry_chains() {
     let halves = "{ .reg .b32 x, y, z, w; mov.b64 {x, y}, %d1; mov.b64 {z, w}, %d2;";
     check(
         &format!(
-            "mov.b64 %d0, 0; {halves} add.cc.u32 x, x, z; addc.u32 y, y, w; mov.b64 %d0, {{x, y}}; }} and.b64 %d0, %d0, -1"
+            "mov.b64 %d0, 0; {halves} add.cc.u32 x, x, z; addc.u32 y, y, w; mov.b64 %d0, {{x, y}};
+                }} and.b64 %d0, %d0, -1"
         ),
         |a, b, _| a.wrapping_add(b),
     );
     check(
         &format!(
-            "mov.b64 %d0, 0; {halves} sub.cc.u32 x, x, z; subc.u32 y, y, w; mov.b64 %d0, {{x, y}}; }} and.b64 %d0, %d0, -1"
+            "mov.b64 %d0, 0; {halves} sub.cc.u32 x, x, z; subc.u32 y, y, w; mov.b64 %d0, {{x, y}};
+                }} and.b64 %d0, %d0, -1"
         ),
         |a, b, _| a.wrapping_sub(b),
     );

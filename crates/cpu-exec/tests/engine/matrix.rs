@@ -36,8 +36,10 @@ fn a_warpgroup_multiplies_in_every_swizzle_and_order() {
             let stores: String =
                 sums.iter().enumerate().map(|(index, sum)| format!("st.b32 [%d1+{}], {sum};", 4 * index)).collect();
             let body = format!(
-                "mul.lo.u32 %r1, %i, 4; COPY: cvt.u64.u32 %d1, %r1; add.u64 %d1, %d1, %b; ld.b32 %r2, [%d1]; mov.u32 %r3, s; add.u32 %r3, %r3, %r1;
-                 st.shared.b32 [%r3], %r2; add.u32 %r1, %r1, 512; setp.lt.u32 %p0, %r1, 32768; @%p0 bra COPY; bar.sync 0;
+                "mul.lo.u32 %r1, %i, 4; COPY: cvt.u64.u32 %d1, %r1; add.u64 %d1, %d1, %b; ld.b32 %r2, [%d1];
+                    mov.u32 %r3, s; add.u32 %r3, %r3, %r1;
+                 st.shared.b32 [%r3], %r2; add.u32 %r1, %r1, 512; setp.lt.u32 %p0, %r1, 32768; @%p0 bra COPY;
+                 bar.sync 0;
                  wgmma.mma_async.sync.aligned.m64n{N}k16.f32.bf16.bf16 {{{}}}, {a_descriptor:#x}, {b_descriptor:#x}, 0, 1, -1, {flag}, {flag};
                  mad.wide.u32 %d1, %i, {}, %a; {stores}",
                 sums.join(", "),
@@ -69,7 +71,8 @@ fn bits_and_nibbles_multiply() {
     let (a, b) = (|lane: u32| lane.wrapping_mul(0x9e37_79b9), |lane: u32| lane.wrapping_mul(0x85eb_ca6b));
     let check = |form: &str, term: &dyn Fn(u32, u32) -> u32| {
         let body = format!(
-            "mul.lo.u32 %r1, %i, 0x9e3779b9; mul.lo.u32 %r2, %i, 0x85ebca6b; mma.sync.aligned.{form} {{%r0, %r3}}, {{%r1}}, {{%r2}}, {{5, 5}};"
+            "mul.lo.u32 %r1, %i, 0x9e3779b9; mul.lo.u32 %r2, %i, 0x85ebca6b;
+                mma.sync.aligned.{form} {{%r0, %r3}}, {{%r1}}, {{%r2}}, {{5, 5}};"
         );
         check_block("", &body, 32, |i| {
             (0..4).fold(5, |sum: u32, part| sum.wrapping_add(term(a(i / 4 * 4 + part), b(i % 4 * 8 + part))))

@@ -33,9 +33,11 @@ fn every_size_moves_through_every_space_in_every_pattern() {
         ] {
             // Threads whose index is 128 or more sit out. The rest copy an element through the space.
             let body = format!(
-                ".shared .align 16 .b8 s[2048]; .local .align 16 .b8 l[2048]; mad.wide.u32 %d1, %i, 4, %b; ld.u32 %r1, [%d1+2048];
+                ".shared .align 16 .b8 s[2048]; .local .align 16 .b8 l[2048]; mad.wide.u32 %d1, %i, 4, %b;
+                    ld.u32 %r1, [%d1+2048];
                  setp.lt.u32 %p0, %r1, 128; mul.wide.u32 %d1, %r1, {size}; {address}; add.u64 %d5, %d5, %d1;
-                 add.u64 %d3, %b, %d1; @%p0 ld.global.{form} {registers}, [%d3]; @%p0 st{space}.{form} [%d5], {registers};
+                 add.u64 %d3, %b, %d1; @%p0 ld.global.{form} {registers}, [%d3];
+                 @%p0 st{space}.{form} [%d5], {registers};
                  @%p0 ld.global.{form} {registers}, [%b]; @%p0 ld{space}.{form} {registers}, [%d5];
                  add.u64 %d3, %a, %d1; @%p0 st.{form} [%d3], {registers};"
             );
@@ -73,9 +75,11 @@ fn short_loads_extend_to_their_register() {
 
 #[test]
 fn lanes_may_each_use_another_space_or_buffer() {
-    let body = ".shared .b64 s[32]; .local .b64 l; cvta.shared.u64 %d1, s; mad.wide.u32 %d1, %i, 8, %d1; cvta.local.u64 %d2, l;
+    let body = ".shared .b64 s[32]; .local .b64 l; cvta.shared.u64 %d1, s; mad.wide.u32 %d1, %i, 8, %d1;
+        cvta.local.u64 %d2, l;
         mad.wide.u32 %d3, %i, 8, %b; rem.u32 %r1, %i, 3; setp.eq.u32 %p0, %r1, 0; setp.eq.u32 %p1, %r1, 1;
-        selp.b64 %d1, %d1, %d2, %p0; selp.b64 %d1, %d3, %d1, %p1; mov.b64 %d2, {%r1, %i}; st.u64 [%d1], %d2; ld.v2.u32 {%r2, %r0}, [%d1];
+        selp.b64 %d1, %d1, %d2, %p0; selp.b64 %d1, %d3, %d1, %p1; mov.b64 %d2, {%r1, %i}; st.u64 [%d1], %d2;
+        ld.v2.u32 {%r2, %r0}, [%d1];
         isspacep.shared %p2, %d1; @%p2 add.u32 %r0, %r0, 100; isspacep.global %p2, %d1; @%p2 add.u32 %r0, %r0, 200;
         isspacep.local %p2, %d1; @%p2 add.u32 %r0, %r0, 300;";
     check_block("", body, 32, |i| i + 100 * (1 + i % 3));
@@ -104,7 +108,8 @@ fn spaces_are_laid_out_as_on_a_gpu() {
     check_block(declarations, body, 33, |_| u32::MAX);
     check_block(
         "",
-        "mov.u64 %d1, b; ld.param.u32 %r1, [%d1+4]; cvta.param.u64 %d2, %d1; ld.global.u32 %r2, [%d2+4]; add.u32 %r0, %r1, %r2;",
+        "mov.u64 %d1, b; ld.param.u32 %r1, [%d1+4]; cvta.param.u64 %d2, %d1; ld.global.u32 %r2, [%d2+4];
+            add.u32 %r0, %r1, %r2;",
         2,
         |_| 0x400,
     );
@@ -113,10 +118,12 @@ fn spaces_are_laid_out_as_on_a_gpu() {
 #[test]
 fn atomics_are_atomic_across_blocks() {
     let machine = Machine::default();
-    let body = "red.global.add.u32 [%a], 1; atom.add.f32 %r0, [%a+4], 1.0; red.add.u64 [%a+8], 0x100000001; red.max.s32 [%a+16], %i;
+    let body = "red.global.add.u32 [%a], 1; atom.add.f32 %r0, [%a+4], 1.0; red.add.u64 [%a+8], 0x100000001;
+        red.max.s32 [%a+16], %i;
         atom.inc.u32 _, [%a+20], 999; and.b32 %r1, %i, 1; mad.wide.u32 %d1, %r1, 4, %a; atom.add.u32 %r0, [%d1+24], 2;
         red.global.add.v2.f32 [%a+32], {0f3f800000, 0f40000000};
-        RETRY: ld.relaxed.gpu.b128 %q0, [%a+48]; mov.b128 {%d1, %d2}, %q0; add.u64 %d3, %d1, 1; sub.u64 %d4, %d2, 1; mov.b128 %q1, {%d3, %d4};
+        RETRY: ld.relaxed.gpu.b128 %q0, [%a+48]; mov.b128 {%d1, %d2}, %q0; add.u64 %d3, %d1, 1; sub.u64 %d4, %d2, 1;
+        mov.b128 %q1, {%d3, %d4};
         atom.cas.b128 %q2, [%a+48], %q0, %q1; mov.b128 {%d3, %d4}, %q2; setp.ne.u64 %p0, %d3, %d1; @%p0 bra RETRY;
         setp.lt.u32 %p0, %i, 100; mov.b32 %r1, 0x40003c00; @%p0 red.add.noftz.f16x2 [%a+40], %r1;";
     let buffer = machine.zeros(16);
@@ -136,7 +143,8 @@ fn atomics_are_atomic_across_blocks() {
 fn an_async_copy_reads_only_its_source_size() {
     let copy = |limit: &str| {
         format!(
-            ".shared .align 16 .b8 s[128]; st.v2.u32 [%b+4088], {{-1, -1}}; mov.u32 %r1, s; mad.lo.u32 %r1, %i, 8, %r1; st.shared.u64 [%r1], 7;
+            ".shared .align 16 .b8 s[128]; st.v2.u32 [%b+4088], {{-1, -1}}; mov.u32 %r1, s; mad.lo.u32 %r1, %i, 8, %r1;
+                st.shared.u64 [%r1], 7;
              setp.ne.u32 %p0, %i, 0; selp.b64 %d1, 0, %b, %p0; {limit}; cp.async.wait_all; ld.shared.u32 %r0, [%r1];"
         )
     };

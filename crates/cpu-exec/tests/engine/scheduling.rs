@@ -13,7 +13,8 @@ fn lanes_reconverge_wherever_the_text_puts_a_block() {
         COLD: add.u32 %r1, %r1, 1; bra JOIN; END:";
     check_block("", body, 32, |_| u32::MAX);
     let body = "mov.u32 %r1, 0; mov.u32 %r0, -1; LOOP: activemask.b32 %r2; and.b32 %r0, %r0, %r2; add.u32 %r1, %r1, 1;
-        setp.gt.u32 %p0, %r1, 40; @%p0 bra END; setp.lt.u32 %p1, %r1, %i; @%p1 bra LOOP; add.u32 %r3, %r1, 1; bra LOOP; END:";
+        setp.gt.u32 %p0, %r1, 40; @%p0 bra END; setp.lt.u32 %p1, %r1, %i; @%p1 bra LOOP; add.u32 %r3, %r1, 1; bra LOOP;
+        END:";
     check_block("", body, 32, |_| u32::MAX);
 }
 
@@ -27,7 +28,8 @@ fn a_value_set_in_one_iteration_lasts_through_later_ones() {
 
 #[test]
 fn exchanges_wait_for_their_members_in_other_branches() {
-    let body = "and.b32 %r1, %i, 1; setp.eq.u32 %p0, %r1, 0; @%p0 bra EVEN; add.u32 %r2, %i, 100; shfl.sync.bfly.b32 %r0, %r2, 1, 31, -1; bra END;
+    let body = "and.b32 %r1, %i, 1; setp.eq.u32 %p0, %r1, 0; @%p0 bra EVEN; add.u32 %r2, %i, 100;
+        shfl.sync.bfly.b32 %r0, %r2, 1, 31, -1; bra END;
         EVEN: shfl.sync.bfly.b32 %r0, %i, 1, 31, -1; END:";
     check_block("", body, 64, |i| if i % 2 == 0 { i + 101 } else { i - 1 });
     let callee = ".func (.reg .b32 all) vote() { .reg .pred t; mov.pred t, 1; vote.sync.ballot.b32 all, t, -1; ret; }";
@@ -78,7 +80,8 @@ fn barriers_count_exited_threads_as_arrived() {
 #[test]
 fn a_named_barrier_hands_data_from_producer_to_consumer() {
     let body = ".shared .b32 s[32]; mov.u32 %r1, s; mov.u32 %r2, %laneid; mad.lo.u32 %r1, %r2, 4, %r1; mov.u32 %r0, 0;
-        setp.ge.u32 %p0, %i, 64; @%p0 bra PRODUCE; setp.ge.u32 %p0, %i, 32; @%p0 bra END; bar.sync 3, 64; ld.shared.u32 %r0, [%r1]; bra END;
+        setp.ge.u32 %p0, %i, 64; @%p0 bra PRODUCE; setp.ge.u32 %p0, %i, 32; @%p0 bra END; bar.sync 3, 64;
+        ld.shared.u32 %r0, [%r1]; bra END;
         PRODUCE: st.shared.u32 [%r1], %i; bar.arrive 3, 64; END: bar.sync 0;";
     check_block("", body, 96, |i| if i < 32 { i + 64 } else { 0 });
 }
@@ -101,7 +104,8 @@ fn the_first_block_may_wait_for_the_last() {
         "ld.volatile.u32 %r0, [%b]; bar.sync 0",
     ] {
         let body = format!(
-            "red.add.u32 [%b], 1; bar.sync 0; SPIN: {poll}; setp.lt.u32 %p0, %r0, 1280; bar.red.or.pred %p0, 1, %p0; @%p0 bra SPIN;"
+            "red.add.u32 [%b], 1; bar.sync 0; SPIN: {poll}; setp.lt.u32 %p0, %r0, 1280; bar.red.or.pred %p0, 1, %p0;
+                @%p0 bra SPIN;"
         );
         assert_eq!(results("", &body, 20, 64).unwrap(), [1280; 1280], "{poll}");
     }
@@ -117,7 +121,8 @@ fn a_wait_that_counts_its_turns_lets_its_own_warp_on() {
 
 #[test]
 fn a_working_loop_with_a_volatile_load_keeps_its_warp_together() {
-    let body = "mov.u32 %r1, 0; mul.lo.u32 %r2, %i, 50; LOOP: ld.volatile.u32 %r3, [%b]; add.u32 %r1, %r1, 1; add.u32 %r1, %r1, %r3;
+    let body = "mov.u32 %r1, 0; mul.lo.u32 %r2, %i, 50; LOOP: ld.volatile.u32 %r3, [%b]; add.u32 %r1, %r1, 1;
+        add.u32 %r1, %r1, %r3;
         setp.lt.u32 %p0, %r1, %r2; @%p0 bra LOOP; activemask.b32 %r0;";
     check_block("", body, 32, |_| u32::MAX);
 }
@@ -155,7 +160,8 @@ fn an_endless_kernel_can_be_cancelled() {
 #[test]
 fn sleep_takes_at_least_its_time() {
     let start = Instant::now();
-    let body = "mov.u64 %d1, %globaltimer; nanosleep.u32 1000000; nanosleep.u32 1000000; mov.u64 %d2, %globaltimer; sub.u64 %d1, %d2, %d1;
+    let body = "mov.u64 %d1, %globaltimer; nanosleep.u32 1000000; nanosleep.u32 1000000; mov.u64 %d2, %globaltimer;
+        sub.u64 %d1, %d2, %d1;
         set.ge.u32.u64 %r0, %d1, 2000000;";
     assert_eq!(results("", body, 4, 256).unwrap(), [u32::MAX; 1024]);
     assert!(start.elapsed() >= Duration::from_millis(2));
@@ -180,7 +186,8 @@ fn calls_recurse_and_diverge() {
 
 #[test]
 fn an_indexed_branch_sends_each_lane_its_own_way() {
-    let body = "rem.u32 %r1, %i, 4; mov.u32 %r0, 0; setp.ne.u32 %p0, %r1, 3; table: .branchtargets A, B, C; @%p0 brx.idx %r1, table;
+    let body = "rem.u32 %r1, %i, 4; mov.u32 %r0, 0; setp.ne.u32 %p0, %r1, 3; table: .branchtargets A, B, C;
+        @%p0 brx.idx %r1, table;
         add.u32 %r0, %r0, 1000; A: add.u32 %r0, %r0, 1; B: add.u32 %r0, %r0, 10; C: add.u32 %r0, %r0, 100;";
     check_block("", body, 32, |i| [111, 110, 100, 1111][i as usize % 4]);
 }
@@ -197,8 +204,10 @@ fn alloca_lies_between_the_frames() {
 
 #[test]
 fn the_blocks_of_a_cluster_share_memory() {
-    let body = ".shared .b32 s; mov.u32 %r1, %ctaid.x; st.shared.u32 [s], %r1; barrier.cluster.arrive; barrier.cluster.wait;
-        mov.u32 %r2, %cluster_ctarank; xor.b32 %r2, %r2, 3; cvta.shared.u64 %d1, s; mapa.u64 %d2, %d1, %r2; ld.u32 %r0, [%d2];
+    let body = ".shared .b32 s; mov.u32 %r1, %ctaid.x; st.shared.u32 [s], %r1; barrier.cluster.arrive;
+        barrier.cluster.wait;
+        mov.u32 %r2, %cluster_ctarank; xor.b32 %r2, %r2, 3; cvta.shared.u64 %d1, s; mapa.u64 %d2, %d1, %r2;
+        ld.u32 %r0, [%d2];
         getctarank.u64 %r3, %d2; isspacep.shared %p0, %d2; setp.ne.or.u32 %p0, %r2, %r3, %p0; @%p0 trap;
         barrier.cluster.arrive; barrier.cluster.wait;";
     let machine = Machine::default();

@@ -200,9 +200,12 @@ pub fn check_partly(ptx: &str, expected: impl Fn(u64, u64, u64) -> Option<u64>) 
         |n: u32| format!("ld.u64 %d{n}, [%d4+{}]; cvt.u32.u64 %r{n}, %d{n}; cvt.u16.u64 %h{n}, %d{n};", 8 * (n - 1));
     // In the second half of the block, every third thread runs the instruction apart from the others.
     let body = format!(
-        "mad.wide.u32 %d4, %i, 24, %b; {}{}{} rem.u32 %r9, %i, 3; setp.eq.u32 %p6, %r9, 0; setp.ge.and.u32 %p7, %i, 512, %p6;
+        "mad.wide.u32 %d4, %i, 24, %b; {}{}{} rem.u32 %r9, %i, 3; setp.eq.u32 %p6, %r9, 0;
+            setp.ge.and.u32 %p7, %i, 512, %p6;
          @%p7 bra APART; {ptx}; bra JOIN; APART: {ptx}; JOIN: {widen} mad.wide.u32 %d4, %i, 8, %a; st.u64 [%d4], %d0;",
-        load(1), load(2), load(3)
+        load(1),
+        load(2),
+        load(3)
     );
     let mut random = Random(ptx.len() as u64);
     let operands: Vec<u64> = (0..3 * THREADS).map(|_| random.operand()).collect();

@@ -140,7 +140,8 @@ unsafe fn gather<S: Simd, const SIZE: usize>(simd: S, spread: &Spread<S>) -> Chu
     unsafe {
         if SIZE <= 4 {
             return chunks!(chunk => {
-                [U::from_fn(simd, #[inline(always)] |lane| read_lane(spread.at(offsets[8 * chunk + lane]), SIZE)[0]); 4]
+                let offsets = &offsets[8 * chunk..];
+                [U::from_fn(simd, #[inline(always)] |lane| read_lane(spread.at(offsets[lane]), SIZE)[0]); 4]
             });
         }
         let mut staged = [Plane::default(); 4];

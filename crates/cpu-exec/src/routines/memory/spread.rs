@@ -65,7 +65,7 @@ pub fn stack_address(reach: &Reach) -> u32 {
 }
 
 impl Regular {
-    /// Checks an access by all 32 lanes, if it is regular and its range is at hand. This is the common case, kept short.
+    /// Checks an access by all 32 lanes, if it is regular and its range is at hand. This is the common case.
     #[inline(always)]
     pub fn check<S: Simd>(simd: S, cx: &mut Context, ip: Ip, size: usize, writes: bool) -> Option<Self> {
         let op = cx.op(ip);
