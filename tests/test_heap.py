@@ -43,14 +43,15 @@ def test_stale_pointers_are_caught_after_thousands_of_wraps(capsan, sweep):
     assert "forced-reuse" not in caveats(run)
 
 
-def test_the_sweep_also_reads_the_device_heap(capsan, sweep):
-    run = capsan.run(sweep, 100, "device-heap", env={"CAPSAN_TEST_RANGES": "20"})
-    assert set(run.stdout.split()) <= {"disguised"}, run
-    assert (set(run.kinds), occurrences(run)) == ({"use-after-free"}, len(PLACES)), run
+def test_the_scan_of_the_device_and_graphs_finds_their_pointers_alone(capsan, sweep):
+    """The CPU device's memory is host memory, so the test above does not show this."""
+    run = capsan.run(sweep, 100, "device-heap", env={"CAPSAN_TEST_RANGES": "20", "CAPSAN_TEST_NO_SWEEP": "host"})
+    assert sorted(run.stdout.split()) == ["disguised", "host", "pinned", "thread"], run
+    assert (set(run.kinds), occurrences(run)) == ({"use-after-free"}, 5), run
 
 
 def test_without_the_sweep_they_are_missed_and_coverage_says_so(capsan, sweep):
-    run = capsan.run(sweep, 100, "device-heap", env={"CAPSAN_TEST_RANGES": "20", "CAPSAN_TEST_NO_SWEEP": "1"})
+    run = capsan.run(sweep, 100, "device-heap", env={"CAPSAN_TEST_RANGES": "20", "CAPSAN_TEST_NO_SWEEP": "all"})
     assert sorted(run.stdout.split()) == sorted([*PLACES, "disguised"]), run
     # A graph also remembers the generation of each argument.
     assert occurrences(run) <= 1, run
@@ -58,13 +59,14 @@ def test_without_the_sweep_they_are_missed_and_coverage_says_so(capsan, sweep):
 
 
 @pytest.mark.parametrize(
-    ("heap", "env"), [("tagged", {}), ("table", {}), ("tagged", {"CAPSAN_TEST_RANGES": "200"})], ids=[*HEAPS, "swept"]
+    ("heap", "env"), [("tagged", {}), ("table", {}), ("tagged", {"CAPSAN_TEST_RANGES": "500"})], ids=[*HEAPS, "swept"]
 )
 class TestRaces:
     def test_ordered_frees_raise_no_alarm(self, capsan, races, heap, env):
         run = capsan.run(races, "ordered", options=["--heap", heap], env=env)
         run.assert_clean()
         assert run.stdout == "0\n"
+        assert ("swept-reuse" in caveats(run)) == bool(env), run
 
     def test_every_stale_use_is_stopped_and_counted(self, capsan, races, heap, env):
         run = capsan.run(races, "stale", options=["--heap", heap], env=env)

@@ -67,7 +67,8 @@ Parcel parcels[THREADS][ROUNDS];
 
 int* await(Parcel& parcel) {
     while (parcel.data == nullptr) std::this_thread::yield();
-    return parcel.data;
+    // A copy left here would keep the sweep from freeing the address.
+    return parcel.data.exchange(nullptr);
 }
 
 // Each buffer is used by one thread, and freed in order by the next.

@@ -57,6 +57,8 @@ pub(crate) mod flag {
     pub const UNAWAITED: u8 = 4;
     pub const SUBDIVIDED: u8 = 8;
     pub const RETIRED: u8 = 16;
+    /// A sweep has wiped its header.
+    pub const WIPED: u8 = 32;
 }
 
 /// The physical bytes that an object takes, with `padding` after it.
@@ -119,7 +121,9 @@ impl<P> Allocation<P> {
     pub(crate) fn header(&self) -> Capability {
         let flags = self.flags.load(Ordering::Acquire);
         let awaited = flags & (flag::PUBLISHED | flag::UNAWAITED) == flag::PUBLISHED;
-        if flags & flag::DEAD != 0 && !awaited {
+        if flags & flag::WIPED != 0 {
+            Capability::ABSENT
+        } else if flags & flag::DEAD != 0 && !awaited {
             self.whole().killed()
         } else if flags & flag::SUBDIVIDED != 0 {
             self.whole().with(extent::SUBDIVIDED)

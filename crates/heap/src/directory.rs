@@ -125,7 +125,9 @@ impl<P> Entries<P> {
         chunk[index % CHUNK].lock().replace(allocation)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = Arc<Allocation<P>>> {
-        self.chunks.iter().filter_map(OnceLock::get).flatten().filter_map(|entry| entry.lock().clone())
+    pub fn iter(&self) -> impl Iterator<Item = (usize, Arc<Allocation<P>>)> {
+        let chunks =
+            self.chunks.iter().enumerate().filter_map(|(number, chunk)| Some((number * CHUNK..).zip(chunk.get()?)));
+        chunks.flatten().filter_map(|(index, entry)| Some((index, entry.lock().clone()?)))
     }
 }

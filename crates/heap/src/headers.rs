@@ -70,6 +70,15 @@ impl<P> HeaderPage<P> {
         }
     }
 
+    /// Makes the headers of freed allocations vacant, once no kernel awaits them.
+    pub fn wipe_dead(&mut self) {
+        for (index, allocation) in Arc::clone(&self.entries).iter() {
+            if allocation.has(flag::UNAWAITED) && allocation.set(flag::WIPED) {
+                self.touch(index);
+            }
+        }
+    }
+
     /// Notes that those writes were made.
     pub fn settle(&mut self) {
         for index in self.stale.drain(..) {

@@ -13,6 +13,7 @@ use crate::allocation::{flag, footprint};
 use crate::device::{Device, Placement};
 use crate::directory::Directory;
 use crate::geometry::{Unit, ZONE_BYTES};
+use crate::headers::HeaderPage;
 use crate::space::{Shared, Shortage, ZONES};
 use crate::statistics::Meter;
 use crate::{Allocation, Backing, Error, Fence, Marks, Memory, Resolved, Statistics};
@@ -290,7 +291,9 @@ impl<M: Memory, P> Heap<M, P> {
     pub fn sweep(&self) -> bool {
         let _only_sweep = self.sweeping.lock();
         let started = Instant::now();
-        let state = self.state.lock();
+        let mut state = self.state.lock();
+        // A dead header holds its address, and a device may keep its memory where a scan of the host finds it.
+        state.devices.values_mut().flat_map(|device| &mut device.space.pages).for_each(HeaderPage::wipe_dead);
         let zones: Vec<_> = state.devices.values().flat_map(|device| device.space.classes()).collect();
         // A unit retired during the scan may be named from memory that the scan has already passed.
         let retired = |zone| self.directory.zone(zone).retired_units().map(move |number| Unit { zone, number });
@@ -298,7 +301,7 @@ impl<M: Memory, P> Heap<M, P> {
         let forced = state.meter.totals.forced_reuse;
         drop(state);
         let mut marks = Marks::new(zones.into_iter());
-        if !self.memory.scan(&mut marks) {
+        if self.publish().is_err() || !self.memory.scan(&mut marks) {
             return false;
         }
         let mut state = self.state.lock();
@@ -372,7 +375,11 @@ impl<M: Memory, P> Heap<M, P> {
 impl<P> State<P> {
     fn live(&self) -> Vec<Arc<Allocation<P>>> {
         let pages = self.devices.values().flat_map(|device| &device.space.pages);
-        pages.flat_map(|page| page.entries.iter()).filter(|allocation| allocation.is_live()).collect()
+        pages
+            .flat_map(|page| page.entries.iter())
+            .map(|entry| entry.1)
+            .filter(|allocation| allocation.is_live())
+            .collect()
     }
 
     fn sample(&mut self, now: Instant) {

@@ -141,7 +141,9 @@ impl Memory for Fake {
     }
 
     fn scan(&self, marks: &mut Marks) -> bool {
-        self.0.lock().roots.iter().for_each(|&word| marks.note(word));
+        let machine = self.0.lock();
+        let headers = machine.headers.values().map(|header| &header.base);
+        machine.roots.iter().chain(headers).for_each(|&word| marks.note(word));
         true
     }
 }

@@ -21,6 +21,7 @@ fn stale_pointer_revives(heap: &TestHeap, size: u64, cycles: u32) -> bool {
     free(heap, &ballast);
     (0..cycles).any(|_| {
         let block = allocate(heap, size);
+        heap.publish().unwrap();
         let revived = matches!(heap.resolve(stale.base()), Resolved::Live(_));
         free(heap, &block);
         revived

@@ -62,7 +62,7 @@ pub fn open(context: &Context) -> Result<Heap, TableReason> {
         padding: settings.padding_bytes,
         wide_burst: if ranges_per_class.is_some() { u32::MAX } else { defaults.wide_burst },
         ranges_per_class,
-        sweep: std::env::var_os("CAPSAN_TEST_NO_SWEEP").is_none(),
+        sweep: !is_unswept("all"),
     };
     Ok(Heap::new(mappings, options))
 }
@@ -124,6 +124,11 @@ fn republish(heap: &Heap, context: &Context) -> Status {
     }
     context.zones.version.store(version, Ordering::Release);
     Ok(())
+}
+
+/// Whether a test has turned off the sweep of `all` memory, or that of the `host`.
+fn is_unswept(part: &str) -> bool {
+    std::env::var_os("CAPSAN_TEST_NO_SWEEP").is_some_and(|named| named == part)
 }
 
 /// Runs `action` with some context of a device current.

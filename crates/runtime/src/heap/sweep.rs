@@ -14,7 +14,7 @@ use capsan_cuda_abi::*;
 use capsan_heap::Marks;
 use parking_lot::Mutex;
 
-use super::{Heap, host_scan};
+use super::{Heap, host_scan, is_unswept};
 use crate::context::{self, Context};
 use crate::driver::Status;
 use crate::{graph, memory, wait};
@@ -52,7 +52,9 @@ pub fn scan(marks: &mut Marks) -> Status {
 
 fn scan_everything(heap: &Heap, marks: &mut Marks) -> Status {
     come_to_rest()?;
-    host_scan::scan(marks, &|address| heap.owns(address)).map_err(|_| CUresult::OPERATING_SYSTEM)?;
+    if !is_unswept("host") {
+        host_scan::scan(marks, &|address| heap.owns(address)).map_err(|_| CUresult::OPERATING_SYSTEM)?;
+    }
     // A call that was past the gate may have queued more.
     come_to_rest()?;
     graph::argument_words(&mut |word| marks.note(word));
