@@ -218,9 +218,15 @@ fn threads(context: &Context, seen: u16, key: u64) -> Option<u64> {
 fn add_object(finding: &mut Finding, context: &Context, bound: Vec<Object>) {
     let address = finding.access.and_then(|access| access.address).or(finding.pointer).unwrap_or_default();
     let Some(seen) = finding.object.as_mut() else {
-        if let (Kind::WildPointer, Found::Forgotten) = (finding.kind, memory::find(address)) {
-            (finding.kind, finding.failed) = (Kind::UseAfterFree, Some(Check::Lifetime));
-        }
+        // A freed allocation's header may have been reused, or wiped by a sweep.
+        finding.object = match (finding.kind, memory::find(address)) {
+            (Kind::WildPointer, Found::Forgotten) => None,
+            (Kind::WildPointer, Found::Object(freed @ Object::Heap(_), _)) if !freed.is_live() => {
+                Some(freed.describe())
+            }
+            _ => return,
+        };
+        (finding.kind, finding.failed) = (Kind::UseAfterFree, Some(Check::Lifetime));
         return;
     };
     if finding.is_relative {
