@@ -148,3 +148,12 @@ SCENARIO(printed_string_was_freed, "use-after-free printed_string_never_ends") {
     if (bug) CHECK(cudaFree(name));
     print_name<<<1, 1>>>(name);
 }
+
+// The register that the address came from has moved on, into the buffer, by the time that the loop starts.
+__global__ void moved_origin(int* data, const int* numbers) {
+    asm volatile(".reg .b64 origin, cell; .reg .b32 left; .reg .pred again;");
+    asm volatile("mad.wide.s32 origin, %1, 4, %0; add.s64 cell, origin, 4; mov.b64 origin, %0; mov.b32 left, %2;"
+                 :: "l"(data), "r"(numbers[0]), "r"(numbers[1]));
+    asm volatile("top: st.u32 [cell], left; add.s32 left, left, -1; setp.ne.s32 again, left, 0; @again bra top;");  // <- origin_reused
+}
+SCENARIO(origin_reused, "out-of-bounds") { moved_origin<<<1, 1>>>(device_array(8, 0), device_array(2, bug ? 7 : 6)); }

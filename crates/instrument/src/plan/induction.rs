@@ -43,7 +43,7 @@ impl<'a> Trips<'a> {
             .find(|row| test.has(row[0]))
             .filter(|_| ty.is_integer() && matches!(ty.bits(), 32 | 64))?;
         [(left, right), (right, left)].into_iter().enumerate().find_map(|(mirrored, (moving, bound))| {
-            let (counter, offset) = chase(flow, flow.operand(at, moving)?);
+            let (counter, offset) = chase(flow, flow.operand(at, moving)?, block);
             let &Operand::Int(step) = step_of(routine, counter, block)? else { return None };
             let relation = relations[mirrored + 2 * usize::from(negated)];
             let approaches = match relation {
@@ -58,10 +58,15 @@ impl<'a> Trips<'a> {
     }
 }
 
-/// Follows a value back through moves and additions of constants, and gives where that ends and the sum.
-pub(super) fn chase(flow: &Flow<'_>, mut value: Value) -> (Value, i64) {
+/// Follows a value back through one block's moves and additions of constants, and gives where that ends and the sum.
+///
+/// A value from outside is then one that the block reads, so its register still holds it at the top of the block.
+pub(super) fn chase(flow: &Flow<'_>, mut value: Value, block: Block) -> (Value, i64) {
     let mut distance = 0_i64;
     for _ in 0..LONGEST_CHAIN {
+        if flow.home(value) != block {
+            break;
+        }
         let Definition::Instruction { at, kept: None, .. } = *flow.values.definition(value) else { break };
         let Some(instruction) =
             flow.instruction(at).filter(|one| one.ty().is_some_and(Type::is_integer) && !one.has("sat"))
@@ -73,10 +78,7 @@ pub(super) fn chase(flow: &Flow<'_>, mut value: Value) -> (Value, i64) {
             ("add", [_, source, Operand::Int(added)]) if added.unsigned_abs() < 1 << 24 => (source, *added),
             _ => break,
         };
-        // The origin's register is read at the top of the loop, where it must still hold the origin.
-        let Some(source) = flow.operand(at, source).filter(|&source| flow.home(source) == flow.home(value)) else {
-            break;
-        };
+        let Some(source) = flow.operand(at, source) else { break };
         (value, distance) = (source, distance + added);
     }
     (value, distance)
@@ -98,8 +100,9 @@ pub(super) fn step_of<'a>(routine: &Analysis<'a>, value: Value, block: Block) ->
         match (instruction.opcode, &instruction.operands[..]) {
             ("mov", [Operand::Reg(_), source]) => next = flow.operand(at, source)?,
             ("add", [_, first, second]) => {
-                let is_own =
-                    |operand| flow.operand(at, operand).is_some_and(|operand| chase(flow, operand) == (value, 0));
+                let is_own = |operand| {
+                    flow.operand(at, operand).is_some_and(|operand| chase(flow, operand, block) == (value, 0))
+                };
                 let step = [(first, second), (second, first)].into_iter().find(|&(own, _)| is_own(own))?.1;
                 return is_invariant(flow, at, step, block).then_some(step);
             }

@@ -160,7 +160,8 @@ fn candidate(routine: &Analysis<'_>, check: &Check<'_>) -> Option<(Value, i64)> 
         return None;
     };
     let is_plain = matches!(check.access.length, Length::Fixed(_)) && check.access.threads == Threads::Each;
-    let (origin, distance) = chase(routine.flow, routine.flow.values.read(check.at, reg)?);
+    let (origin, distance) =
+        chase(routine.flow, routine.flow.values.read(check.at, reg)?, routine.flow.graph.block_of(check.at));
     let is_open = check.fate == Fate::Kept
         && check.traced.root != Root::Unknown
         && check.access.space != capsan_ptx::Space::SharedCluster;
