@@ -72,22 +72,26 @@ impl<'a> Writer<'a, '_> {
         let found = self.code.label();
         if self.routine.flow.graph.is_in_loop(block) && !self.twin.features.allocates {
             self.code.append(Point::Prologue, &clear);
-            let (offset, length) = self.position(text, pointer, &base, &extent);
-            let above = self.code.compute(text, 1, "setp.ne.u64", &[&offset, "0"]);
-            let inside = self.code.compute(text, 1, "setp.lt.and.u64", &[&offset, &length, &above]);
-            emit!(*text, "@{inside} bra {found}");
+            let above = self.code.compute(text, 1, "setp.ne.u64", &[pointer, &base]);
+            self.jump_if_settled(text, pointer, [&base, &extent], Some(&above), &found);
         }
         // A header whose bounds hold the pointer is its own. One in a margin or a pool takes the long way.
         text.push_str(&self.twin.features.header(pointer, &base, &extent, false));
-        let (offset, length) = self.position(text, pointer, &base, &extent);
-        const _: () = assert!(extent::SUBDIVIDED > extent::DEAD && extent::SUBDIVIDED > ALL_PERMISSIONS);
-        let decides = self.code.compute(text, 1, "setp.lt.u64", &[&extent, &hex(extent::SUBDIVIDED)]);
-        let inside = self.code.compute(text, 1, "setp.lt.and.u64", &[&offset, &length, &decides]);
-        emit!(*text, "@{inside} bra {found}");
+        self.jump_if_settled(text, pointer, [&base, &extent], None, &found);
         text.push_str(&clear);
         self.search_if_absent(text, pointer, &base, &extent);
         text.extend([&found, ":\n"]);
         [base, extent]
+    }
+
+    /// Emits a jump that is taken if a capability holds a pointer, and has no parts that might hold it more tightly.
+    fn jump_if_settled(&mut self, text: &mut String, pointer: &str, held: [&str; 2], also: Option<&str>, label: &str) {
+        const _: () = assert!(extent::SUBDIVIDED > extent::NARROWED && extent::EDGE > extent::SUBDIVIDED);
+        let (offset, length) = self.position(text, pointer, held[0], held[1]);
+        let decides = self.code.compute(text, 1, "setp.lt.u64", &[held[1], &hex(extent::SUBDIVIDED)]);
+        let decides = self.both(text, decides, also);
+        let inside = self.code.compute(text, 1, "setp.lt.and.u64", &[&offset, &length, &decides]);
+        emit!(*text, "@{inside} bra {label}");
     }
 
     /// Emits a pointer's distance from the base of a capability, and that capability's length.
