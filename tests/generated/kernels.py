@@ -237,6 +237,7 @@ class Writer:
 
     def access(self):
         kinds = [self.read, self.read, self.neighbours, self.write_out, self.write_out, self.vector, self.either]
+        kinds += [self.masked] * 3 * self.reads_addresses
         self.random.choice([*kinds, self.walk, self.wide_loop, self.call, self.shared, self.shared, self.stack])()
 
     def read(self):
@@ -253,6 +254,14 @@ class Writer:
 
     def vector(self):
         self.consume(form("total(quads[{}])", "load('quads', {})", self.address()))
+
+    def masked(self):
+        """An address that depends on no data, under a loaded mask that alone keeps it inside its buffer."""
+        on = self.fresh("on")
+        self.emit("const int {} = {};", "{} = {}", on, load("mask", same("t & 7")))
+        self.consume(on)
+        position = form("(t & 7) * 500 + {}", "(t & 7) * 500 + {}", self.variable())
+        self.emit("if ({}) out[{}] = acc;", "if {}: store('out', {})", on, position)
 
     def either(self):
         self.consume(form("({} ? a : b.data)[{}]", "load('a' if {} else 'b', {})", self.condition(), self.address()))

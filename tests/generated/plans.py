@@ -173,7 +173,7 @@ def variations(random: Random, kernel: Kernel, first: Launch):
     for name, values in {"index": [-1, 40, 1 << 20], "mask": [0, 1]}.items():
         for value in values if kernel.uses(name) else []:
             contents = list(getattr(first, name))
-            for position in random.sample(range(PERIOD), random.choice([1, PERIOD])):
+            for position in random.sample(range(PERIOD), PERIOD if name == "mask" else random.choice([1, PERIOD])):
                 contents[position] = value
             yield replace(first, change=f"{name} holds {value}", **{name: tuple(contents)})
     for name in ("n", "m", "grid", "block"):
