@@ -214,31 +214,22 @@ impl Process {
 mod tests {
     use std::sync::atomic::Ordering;
 
-    use capsan_capability::{Capability, Demand, Permissions};
-    use capsan_instrument::{Action, Cover, Kernel, Site};
+    use capsan_capability::{Capability, Permissions};
+    use capsan_instrument::{Options, Source};
 
     use super::*;
     use crate::{Gap, Kind, Mode, Sender};
 
     #[test]
     fn events_counts_and_unread_records_outlive_their_sender() {
-        let site = Site {
-            action: Action::Access(Demand::bytes(4, Permissions::WRITE)),
-            instruction: "st.global.u32".to_owned(),
-            function: 0,
-            ptx_line: 17,
-            frames: Vec::new(),
-            cover: Cover::Unchecked,
-        };
-        let mut kernel = Kernel::default();
-        kernel.name = "fill".to_owned();
-        // Zeros are the `postcard` form of a twin with nothing in it.
-        let empty = postcard::from_bytes(&[0; 32]).unwrap();
-        let twin = Twin { kernels: vec![kernel], sites: vec![site], functions: vec!["fill".to_owned()], ..empty };
+        let ptx = ".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry fill(.param .u64 out) {\n\
+                   .reg .b64 %rd1;\nld.param.u64 %rd1, [out];\nst.global.u32 [%rd1+8], 1;\nret;\n}\n";
+        let twin = Source::new(vec![ptx.to_owned()]).unwrap().twin("fill", &Options::default()).unwrap();
         let mut record: FaultRecord = bytemuck::Zeroable::zeroed();
         record.token = Token::of_launch(5, 9).0;
         record.capability = Capability::new(4096, 8, Permissions::ALL);
         record.address = 4104;
+        record.site = twin.sites.iter().position(|site| site.instruction.starts_with("st.global")).unwrap() as u32;
 
         let mut listener = Listener::new().unwrap();
         let sender = Sender::connect(listener.address()).unwrap();
@@ -257,7 +248,7 @@ mod tests {
         let [Event::Rewritten, Event::Finding(finding), Event::Ended(coverage)] = &events[..] else {
             panic!("{events:?}")
         };
-        assert_eq!((finding.kind, finding.device_frames[0].ptx_line), (Kind::OutOfBounds, 17));
+        assert_eq!((finding.kind, finding.device_frames[0].ptx_line), (Kind::OutOfBounds, 7));
         assert_eq!(finding.launch.as_ref().map(|launch| (&*launch.kernel, launch.number)), Some(("fill", Some(9))));
         assert_eq!(coverage.kernels.iter().map(|it| (&*it.kernel, it.launches)).collect::<Vec<_>>(), [("gemm", 3)]);
         assert_eq!(listener.running(), 0);
