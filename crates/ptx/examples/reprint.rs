@@ -2,9 +2,10 @@
 
 use std::error::Error;
 use std::io::Write;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use capsan_ptx::{Outline, parse};
+use cpu_time::ThreadTime;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let text = std::fs::read_to_string(std::env::args_os().nth(1).ok_or("usage: reprint FILE.ptx [--speed]")?)?;
@@ -19,9 +20,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
+/// The least CPU time of five runs, which other load on the machine does not add to.
 fn fastest(step: &dyn Fn()) -> Duration {
     let time = |_| {
-        let start = Instant::now();
+        let start = ThreadTime::now();
         step();
         start.elapsed()
     };
