@@ -116,15 +116,6 @@ pub enum Violation {
     Alignment,
 }
 
-/// The addresses at which one kind of access may start: those with `address - start < limit`, wrapping.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Window {
-    /// The lowest address.
-    pub start: u64,
-    /// How many addresses. It is 0 when no such access is legal.
-    pub limit: u64,
-}
-
 impl Capability {
     /// No capability has been looked up.
     pub const ABSENT: Self = Self { base: 0, extent: 0 };
@@ -200,8 +191,8 @@ impl Capability {
         }
         self.check_alive()?;
         let aligned = address.is_multiple_of(demand.align.max(1));
-        let bounds = self.bounds_window(demand.size, demand.word && aligned);
-        if !bounds.admits(address) {
+        let touches = |byte: u64| self.covers(address.wrapping_add(byte), 1);
+        if !self.covers(address, demand.size) && !(demand.word && aligned && (0..4).any(touches)) {
             Err(Violation::Bounds)
         } else if !self.permissions().contains(demand.needs) {
             Err(Violation::Permission)
@@ -210,12 +201,6 @@ impl Capability {
         } else {
             Ok(())
         }
-    }
-
-    /// Bounds, permission and lifetime folded into the one comparison that device code makes.
-    pub fn window(self, demand: Demand) -> Window {
-        let window = self.bounds_window(demand.size, demand.word);
-        if self.permissions().contains(demand.needs) { window } else { Window { limit: 0, ..window } }
     }
 
     /// Whether `length` bytes at `address` are all inside the bounds.
@@ -238,27 +223,12 @@ impl Capability {
             Ok(())
         }
     }
-
-    fn bounds_window(self, size: u64, word: bool) -> Window {
-        if word && self.length() > 0 {
-            Window { start: self.base & !3, limit: self.length() + (self.base & 3) }
-        } else {
-            Window { start: self.base, limit: (self.length() + 1).saturating_sub(size) }
-        }
-    }
 }
 
 impl Demand {
     /// A copy or fill of `size` bytes, at any alignment.
     pub const fn bytes(size: u64, needs: Permissions) -> Self {
         Self { size, align: 1, needs, word: false }
-    }
-}
-
-impl Window {
-    /// Whether an access may start at `address`.
-    pub const fn admits(self, address: u64) -> bool {
-        address.wrapping_sub(self.start) < self.limit
     }
 }
 
@@ -304,26 +274,12 @@ mod tests {
     }
 
     #[test]
-    fn the_window_agrees_with_the_predicates() {
-        for_each_seed(|random| {
-            let (base, length) = (random.int_in_range(1000..=1007)?, random.int_in_range(0..=40)?);
-            let live = Capability::new(base, length, permissions(random)?);
-            let demand = demand(random)?;
-            for capability in [live, live.killed()] {
-                for address in (976..1080).step_by(demand.align as usize) {
-                    assert_eq!(capability.window(demand).admits(address), capability.check(address, demand).is_ok());
-                }
-            }
-            Ok(())
-        });
-    }
-
-    #[test]
     fn each_predicate_has_its_own_violation() {
         let capability = Capability::new(256, 61, Permissions::READ);
         let load = Demand { size: 4, align: 4, needs: Permissions::READ, word: true };
         let store = Demand { needs: Permissions::WRITE, word: false, ..load };
         assert_eq!(capability.check(316, load), Ok(()));
+        assert_eq!(Capability::new(259, 1, Permissions::READ).check(256, load), Ok(()));
         assert_eq!(capability.check(320, load), Err(Violation::Bounds));
         assert_eq!(capability.check(316, store), Err(Violation::Bounds));
         assert_eq!(capability.check(256, store), Err(Violation::Permission));
