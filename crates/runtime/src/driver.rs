@@ -40,6 +40,11 @@ pub fn symbol(name: &str) -> Option<usize> {
     Some(look_up(&CString::new(name).ok()?) as usize).filter(|&address| address != 0)
 }
 
+/// Whether the driver is capsan's own.
+pub fn is_cpu_device() -> bool {
+    symbol("capsanCpuDeviceInstructions").is_some()
+}
+
 /// Every device that the process can see.
 pub fn devices() -> std::ops::Range<CUdevice> {
     0..query!(cuDeviceGetCount()).unwrap_or(0)

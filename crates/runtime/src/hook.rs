@@ -9,6 +9,7 @@ use capsan_cuda_abi::*;
 use rustc_hash::FxHashMap;
 
 use crate::driver::{Status, real};
+use crate::rare::cuGetExportTable;
 use crate::{code, faults, graph, launch, lifecycle, limits, memory, process, rare, wait};
 
 /// Exports entry points, and lists them in `HOOKS`.
@@ -138,7 +139,9 @@ unsafe fn replace(
     static STAND_INS: LazyLock<FxHashMap<usize, usize>> = LazyLock::new(|| {
         let own: &[Hook] =
             &[hooks!(@entry cuInit), hooks!(@entry cuGetProcAddress), hooks!(@entry cuGetProcAddress_v2)];
-        let lists = [own, rare::HOOKS, lifecycle::HOOKS, limits::HOOKS, wait::HOOKS, graph::HOOKS];
+        // NVIDIA's runtime must get that driver's own `cuGetExportTable`.
+        let refusals: &[Hook] = if crate::driver::is_cpu_device() { &[hooks!(@entry cuGetExportTable)] } else { &[] };
+        let lists = [own, refusals, rare::HOOKS, lifecycle::HOOKS, limits::HOOKS, wait::HOOKS, graph::HOOKS];
         let hooks = lists.iter().chain(code::HOOKS).chain(launch::ALL_HOOKS).chain(memory::HOOKS).copied().flatten();
         hooks.filter_map(|hook| hook(real())).collect()
     });

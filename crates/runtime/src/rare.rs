@@ -42,7 +42,7 @@ rare_hooks! {
 pub unsafe extern "C" fn cuGetExportTable(table: *mut *const c_void, id: *const CUuuid) -> CUresult {
     // SAFETY: these are the program's own arguments.
     let status = unsafe { driver::real().cuGetExportTable(table, id) };
-    if !status.is_ok() && driver::symbol("capsanCpuDeviceInstructions").is_some() {
+    if !status.is_ok() && driver::is_cpu_device() {
         let _ = hook::barrier(|| {
             process::start();
             if process::is_checking() {
