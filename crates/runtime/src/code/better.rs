@@ -17,7 +17,7 @@ use crate::context::Context;
 use crate::launch::{self, Shape, removal};
 use crate::{hook, process};
 
-/// The checks that a kernel must have run, counting each once for each thread, before work in the background pays.
+/// The checks that a kernel must have run, counting each once for each pass, before work in the background pays.
 pub const WORK_THAT_PAYS: u64 = 1 << 24;
 /// The same for a first launch that uses shared memory, whose checks cost the most.
 const FIRST_WORK_THAT_PAYS: u64 = 1 << 20;
@@ -134,8 +134,8 @@ impl Twins {
     }
 
     /// Counts a launch of `base` towards a twin that would improve on it, and gives that twin if it was made at once.
-    pub fn want(self: &Arc<Self>, wanted: Wanted, base: &Loaded, shape: &Shape, threads: u64) -> Option<Loaded> {
-        let work = threads.saturating_mul(checks(base.kernel));
+    pub fn want(self: &Arc<Self>, wanted: Wanted, base: &Loaded, shape: &Shape, passes: u64) -> Option<Loaded> {
+        let work = passes.saturating_mul(checks(base.kernel));
         let is_urgent = removal().is_eager() || self.pays_at_once(work);
         {
             let mut slots = self.better.slots.lock();

@@ -141,9 +141,9 @@ impl Program {
         cache::key(&(self.key, what), [])
     }
 
-    /// Whether this process has had to unpack the PTX.
-    pub fn is_parsed(&self) -> bool {
-        self.source.get().is_some()
+    /// Whether the PTX is small, or this process has had to unpack it already.
+    pub fn is_quick_to_read(&self) -> bool {
+        self.summary.first_kernels.len() < EAGER_KERNELS || self.source.get().is_some()
     }
 
     /// Proves a launch safe by the ranges of its arguments.

@@ -1,7 +1,7 @@
 //! Proofs by ranges, which let the original run with arguments that no launch has had before.
 //!
 //! A proof holds for any process, so it is cached with the twin. The program waits for one only at a large first
-//! launch, and only if it has just waited for the PTX to be parsed. The others are sought in the background.
+//! launch, and only if the PTX is small or has just been read. The others are sought in the background.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -15,7 +15,7 @@ use super::cache::{self, Key};
 use super::twins::{Twins, checks};
 use crate::launch::removal;
 
-/// The checks, counting each once for each thread, that make a first launch worth proving before it runs.
+/// The checks, counting each once for each pass, that make a first launch worth proving before it runs.
 const FIRST_WORK_THAT_PAYS: u64 = 1 << 18;
 const MOST_PROOFS: usize = 8;
 /// A kernel is left alone after so many failures in a row.
@@ -58,9 +58,9 @@ impl Ranges {
 }
 
 impl Twins {
-    /// Whether a launch is proved safe. If it is not, its `threads` count towards seeking a proof.
+    /// Whether a launch is proved safe. If it is not, its `passes` count towards seeking a proof.
     #[inline]
-    pub fn is_in_range(self: &Arc<Self>, launch: &Launch, threads: u64) -> bool {
+    pub fn is_in_range(self: &Arc<Self>, launch: &Launch, passes: u64) -> bool {
         let kernel = self.general.kernel;
         let mut state = self.ranges.state.lock();
         if state.known.proofs.iter().any(|proof| proof.admits(kernel, launch)) {
@@ -69,10 +69,11 @@ impl Twins {
         if state.is_proving || state.known.failures >= MOST_FAILURES || state.attempts as usize >= MOST_PROOFS {
             return false;
         }
-        let work = threads.saturating_mul(checks(kernel));
+        let work = passes.saturating_mul(checks(kernel));
         state.work = state.work.saturating_add(work);
         let is_first = !self.has_run.load(Ordering::Relaxed);
-        let is_urgent = removal().is_eager() || (is_first && work >= FIRST_WORK_THAT_PAYS && self.program.is_parsed());
+        let is_urgent =
+            removal().is_eager() || (is_first && work >= FIRST_WORK_THAT_PAYS && self.program.is_quick_to_read());
         if !is_urgent && state.work < WORK_THAT_PAYS << (2 * state.attempts) {
             return false;
         }

@@ -101,7 +101,7 @@ pub fn choose(
         return only(Run::Twin(twins.plain()));
     }
 
-    let threads = shape.grid.iter().chain(&shape.block).fold(times, |all, &size| all.saturating_mul(size.into()));
+    let passes = passes(shape, arguments).saturating_mul(times);
     let sized = Wanted { sizes: Some((shape.block, shape.shared)), repeat: false };
     let sized_slot = twins.slot(sized);
     let (base, repeat) = match sized_slot {
@@ -130,7 +130,7 @@ pub fn choose(
                 let loaded = if let Slot::Loaded(loaded) = slot {
                     Some(loaded)
                 } else {
-                    twins.want(repeat, &base, shape, threads)
+                    twins.want(repeat, &base, shape, passes)
                 };
                 choice = loaded.map_or(choice, |loaded| Choice { proved_uses, ..only(Run::Twin(loaded)) });
             }
@@ -142,13 +142,23 @@ pub fn choose(
     // Ranges do not say which roots a launch uses.
     let (grid, block, dynamic_shared) = (shape.grid, shape.block, shape.shared);
     let launch = Launch { grid, block, dynamic_shared, arguments: arguments.bytes(), roots: &arguments.roots };
-    if takes_proofs && !wants_evidence && twins.is_in_range(&launch, threads) {
+    if takes_proofs && !wants_evidence && twins.is_in_range(&launch, passes) {
         return only(original());
     }
-    if matches!(sized_slot, Slot::Counting(_)) && twins.want(sized, &base, shape, threads).is_some() {
+    if matches!(sized_slot, Slot::Counting(_)) && twins.want(sized, &base, shape, passes).is_some() {
         return choose(twins, shape, arguments, wants_evidence, times);
     }
     choice
+}
+
+/// How often a launch is likely to make each check. Threads that loop over their buffers make it more than once each.
+fn passes(shape: &Shape, arguments: &Arguments) -> u64 {
+    const ELEMENT_BYTES: u64 = 4;
+    // A buffer may be a whole arena, of which the launch uses a little.
+    const MOST_PER_THREAD: u64 = 64;
+    let threads = shape.grid.iter().chain(&shape.block).fold(1_u64, |all, &size| all.saturating_mul(size.into()));
+    let largest = arguments.roots.iter().map(|root| root.capability.length()).max().unwrap_or(0);
+    (largest / ELEMENT_BYTES).clamp(threads, threads.saturating_mul(MOST_PER_THREAD))
 }
 
 /// Notes whether the launch or node with this token is proved safe, in an audit.
