@@ -13,6 +13,8 @@ TABLE = ["--heap", "table"]
 # Each scenario with the kind of its finding and the marker of its line.
 ORDER = {
     "free_after_the_kernel_happens_to_end": ("use-after-free", "copy_if"),
+    "free_after_a_kernel_that_loaded_the_pointer": ("use-after-free", "through_table"),
+    "free_before_a_kernel_loads_the_pointer": ("use-after-free", "through_table"),
     "overtaken_launch_may_not_use_its_argument": ("use-after-free", "copy_if"),
     "overtaken_launch_of_a_warmed_up_kernel": ("use-after-free", "copy_if"),
     "event_is_awaited_before_it_is_recorded": ("use-after-free", "add"),

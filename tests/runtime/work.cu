@@ -97,6 +97,24 @@ SCENARIO(free_after_the_kernel_happens_to_end) {
     CHECK(cudaFreeAsync(in, owner));
 }
 
+SCENARIO(free_after_a_kernel_that_loaded_the_pointer) {
+    cudaStream_t owner = new_stream(), user = new_stream();
+    int *data = ordered_array(owner), *unrelated = ordered_array(owner);
+    through_table<<<1, kCount, 0, user>>>(device_array(1, data), 0);
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    CHECK(cudaFreeAsync(unrelated, owner));
+    if (!bug) CHECK(cudaStreamSynchronize(user));
+    CHECK(cudaFreeAsync(data, owner));
+}
+
+SCENARIO(free_before_a_kernel_loads_the_pointer) {
+    cudaStream_t owner = new_stream(), user = new_stream();
+    int* data = ordered_array(owner);
+    through_table<<<1, kCount, 0, user>>>(device_array(1, data), 100);
+    if (!bug) CHECK(cudaStreamSynchronize(user));
+    CHECK(cudaFreeAsync(data, owner));
+}
+
 SCENARIO(overtaken_launch_may_not_use_its_argument) {
     cudaStream_t owner = new_stream(), user = new_stream();
     int *out = device_array(kCount, 0), *in = ordered_array(owner);

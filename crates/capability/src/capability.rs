@@ -192,7 +192,8 @@ impl Capability {
         self.check_alive()?;
         let aligned = address.is_multiple_of(demand.align.max(1));
         let touches = |byte: u64| self.covers(address.wrapping_add(byte), 1);
-        if !self.covers(address, demand.size) && !(demand.word && aligned && (0..4).any(touches)) {
+        let is_inside = self.covers(address, demand.size) || (demand.word && aligned && (0..4).any(touches));
+        if !is_inside {
             Err(Violation::Bounds)
         } else if !self.permissions().contains(demand.needs) {
             Err(Violation::Permission)

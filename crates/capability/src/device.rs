@@ -11,6 +11,8 @@ pub const RING_RECORDS: usize = 1024;
 pub const SEEN_ENTRIES: usize = 4096;
 /// How many words [`Context::strays`] has.
 pub const STRAY_WORDS: usize = 4096;
+/// How many entries [`Context::touches`] has.
+pub const TOUCHES: usize = 4096;
 /// How many device call sites a [`FaultRecord`] keeps.
 pub const CALL_DEPTH: usize = 12;
 /// Each [`MallocEntry`] describes `1 << MALLOC_GRANULE_SHIFT` bytes. Each block is padded by as many.
@@ -50,7 +52,41 @@ pub struct Context {
     /// A set of hashed pairs of objects. A kernel that stores a pointer from one object whose value lies in another
     /// adds the pair, so that the pointer may still reach its own object when it is loaded again.
     pub strays: [u32; STRAY_WORDS],
+    /// Which launch last reached each object through a pointer that it loaded. Only twins with usage write it.
+    pub touches: [Touch; TOUCHES],
 }
+
+/// One use of an object. Objects whose hashes start alike share an entry, and the later use stays.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Touch {
+    /// The hash of the object's base, with its low bits replaced by the site.
+    pub mark: u64,
+    /// The token of the launch.
+    pub token: u64,
+}
+
+impl Touch {
+    /// A base times this is its hash.
+    pub const MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
+    /// The hash above this bit is the entry's index.
+    pub const INDEX_SHIFT: u32 = 64 - TOUCHES.ilog2();
+    /// The bits of `mark` that hold the site.
+    pub const SITE: u64 = (1 << 24) - 1;
+
+    /// Where the entry for an object is in the [`Context`].
+    pub const fn offset_of(base: u64) -> u64 {
+        let index = base.wrapping_mul(Self::MULTIPLIER) >> Self::INDEX_SHIFT;
+        std::mem::offset_of!(Context, touches) as u64 + index * size_of::<Self>() as u64
+    }
+
+    /// The site that used an object, if the entry is that object's.
+    pub fn site_for(self, base: u64) -> Option<u32> {
+        (self.mark ^ base.wrapping_mul(Self::MULTIPLIER) <= Self::SITE).then_some((self.mark & Self::SITE) as u32)
+    }
+}
+
+const _: () = assert!(std::mem::offset_of!(Context, touches).is_multiple_of(size_of::<Touch>()));
 
 /// One site that has faulted in one launch.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

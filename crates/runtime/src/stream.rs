@@ -104,6 +104,11 @@ pub fn are_several() -> bool {
     SEVERAL.load(Ordering::Relaxed)
 }
 
+/// Every stream.
+pub fn all() -> Vec<Arc<Stream>> {
+    STREAMS.read().values().cloned().collect()
+}
+
 /// The streams of a context.
 pub fn of(context: &Context) -> Vec<Arc<Stream>> {
     STREAMS.read().values().filter(|stream| stream.context.handle == context.handle).cloned().collect()

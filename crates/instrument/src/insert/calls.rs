@@ -107,7 +107,7 @@ impl<'a> Writer<'a, '_> {
 
     fn open_thread(&mut self, text: &mut String, objects: usize) -> String {
         emit!(*text, ".local .align 16 .b8 {THREAD_RECORD}[{}]", thread::OBJECTS + 16 * objects);
-        let token = self.kernel_token(text);
+        let token = self.token(text);
         emit!(*text, "st.local.u64 [{THREAD_RECORD}+{}], {token}", thread::TOKEN);
         // Each launch starts at another epoch, so that a pointer from an earlier one names no frame.
         let launch = self.code.compute(text, 64, "mov.u64", &["%gridid"]);
@@ -208,12 +208,7 @@ impl<'a> Writer<'a, '_> {
         if !["malloc", "free", ALIGNED_MALLOC].contains(&callee) {
             return self.print_call(text, call, None, &[]);
         }
-        let token = if self.routine.flow.function.is_kernel {
-            self.kernel_token(text)
-        } else {
-            let owner = self.code.compute(text, 32, "ld.local.u32", &[&format!("[{FRAME}+{}]", frame::THREAD)]);
-            self.code.compute(text, 64, "ld.local.u64", &[&format!("[{owner}+{}]", thread::TOKEN)])
-        };
+        let token = self.token(text);
         let (site, frame) = (site.to_string(), self.frame());
         self.twin.features.aligned_malloc |= callee == ALIGNED_MALLOC;
         match callee {

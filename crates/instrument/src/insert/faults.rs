@@ -1,10 +1,14 @@
-//! Writes out the fault that firm checks keep in registers, and notes which argument roots a launch has used.
+//! Writes out the fault that firm checks keep in registers, and notes which objects a launch has used.
 
+use std::mem::offset_of;
+
+use capsan_capability::device::{Context, Touch};
+use capsan_capability::extent;
 use capsan_ptx::Instruction;
 use rustc_hash::FxHashMap;
 
 use super::code::{Point, emit};
-use super::fields::Field;
+use super::fields::{Field, hex};
 use super::{BLOCK, FAULT_CODE, FAULT_OFFSET, FAULTED, WRITTEN, Writer};
 use crate::flow::{At, Block};
 use crate::kernel::ROOT_WORDS;
@@ -75,14 +79,8 @@ fn polls(instruction: &Instruction<'_>) -> bool {
 pub(super) fn plan_marks<'a>(plan: &Plan<'a>, routine: &Analysis<'a>) -> Vec<bool> {
     let (flow, mut marked) = (routine.flow, FxHashMap::<&Root<'a>, Vec<At>>::default());
     let marks = plan.checks.iter().map(|check| {
-        let is_argument = match &check.traced.root {
-            Root::Argument(_) => true,
-            root => {
-                check.firm.is_some()
-                    && routine.provenance.leaves(root).iter().any(|one| matches!(one, Root::Argument(_)))
-            }
-        };
-        if !is_argument || check.fate == Fate::Repeated {
+        let may_be_freed = |leaf: &Root<'a>| matches!(leaf, Root::Argument(_) | Root::Value(_));
+        if check.fate == Fate::Repeated || !routine.provenance.leaves(&check.traced.root).iter().any(may_be_freed) {
             return false;
         }
         let earlier = marked.entry(&check.traced.root).or_default();
@@ -156,6 +154,39 @@ impl<'a> Writer<'a, '_> {
             }
         };
         place.into_iter().for_each(|place| emit!(*text, "@{stores} st.global.u32 [{place}], {}", site + 1));
+    }
+
+    /// Emits the mark of a check's root: in the launch's usage words, or if the device found it, among the touches.
+    pub(super) fn mark_access(&mut self, text: &mut String, index: usize, guard: Option<&str>) {
+        let (check, site) = (&self.plan.checks[index], self.first_site + index as u32);
+        if check.firm.is_some() || matches!(check.traced.root, Root::Argument(_)) {
+            return self.mark_usage(text, &check.traced.root, site, guard);
+        }
+        let [base, extent] = self.capability(&check.traced.root);
+        // No call frees the twin's own objects, and the access to a dead one is reported by its check.
+        let number = self.code.compute(
+            text,
+            64,
+            "and.b64",
+            &[&extent, &hex(u64::from(extent::MAX_OBJECT) << extent::OBJECT_SHIFT | extent::DEAD)],
+        );
+        let is_allocation = self.code.compute(text, 1, "setp.eq.u64", &[&number, "0"]);
+        let applies = self.both(text, is_allocation, guard);
+        let hash = self.code.compute(text, 64, "mul.lo.u64", &[&base, &hex(Touch::MULTIPLIER)]);
+        let entry = self.code.compute(text, 64, "shr.u64", &[&hash, &Touch::INDEX_SHIFT.to_string()]);
+        let context = self.environment_word(text, 0);
+        emit!(*text, "mad.lo.u64 {entry}, {entry}, {}, {context}", size_of::<Touch>());
+        let mark = self.code.compute(text, 64, "and.b64", &[&hash, &hex(!Touch::SITE)]);
+        emit!(*text, "or.b64 {mark}, {mark}, {site}");
+        // Most threads find the entry written, which spares a store to one hot line.
+        let (token, place) = (self.token(text), format!("[{entry}+{}]", offset_of!(Context, touches)));
+        let [old_mark, old_token] = [(); 2].map(|()| self.code.register(64));
+        emit!(*text, "ld.global.v2.u64 {{{old_mark}, {old_token}}}, {place}");
+        emit!(*text, "xor.b64 {old_mark}, {old_mark}, {mark}");
+        let is_other = self.code.compute(text, 1, "setp.gt.u64", &[&old_mark, &hex(Touch::SITE)]);
+        let is_news = self.code.compute(text, 1, "setp.ne.or.u64", &[&old_token, &token, &is_other]);
+        let stores = self.both(text, is_news, Some(&applies));
+        emit!(*text, "@{stores} st.global.v2.u64 {place}, {{{mark}, {token}}}");
     }
 
     /// Emits the index of the argument root that a leaf stands for, and whether it stands for one.

@@ -7,7 +7,6 @@ use capsan_ptx::Space;
 use super::code::{Point, emit};
 use super::helpers::{ALL_PERMISSIONS, frame};
 use super::{BLOCK, Writer};
-use crate::ENVIRONMENT;
 use crate::flow::{Block, Definition, Value};
 use crate::kernel::Limit;
 use crate::plan::{ArgumentRoots, Coordinates};
@@ -267,8 +266,7 @@ impl<'a> Writer<'a, '_> {
 
     /// Emits the address of a variable of the original module.
     pub(super) fn import(&mut self, text: &mut String, index: usize) -> String {
-        let load = format!("ld{}.u64", self.twin.features.environment_space());
-        self.code.compute(text, 64, &load, &[&format!("[{ENVIRONMENT}+{}]", 8 * (index + 1))])
+        self.environment_word(text, index + 1)
     }
 
     pub(super) fn resize(&mut self, text: &mut String, value: String, from: u32, to: u32) -> String {

@@ -253,23 +253,28 @@ impl<'a> Writer<'a, '_> {
         }
         if self.token.is_none() {
             let mut text = String::new();
-            self.token = Some(self.kernel_token(&mut text));
+            self.token = Some(self.token(&mut text));
             self.code.append(Point::Prologue, &text);
         }
         format!("{}, {}", self.token.as_deref().unwrap_or("0"), frame::NONE)
     }
 
-    fn kernel_token(&mut self, text: &mut String) -> String {
-        if self.appends {
-            return self.code.compute(text, 64, "ld.param.u64", &[&format!("[{BLOCK}]")]);
+    /// Emits the launch's token.
+    fn token(&mut self, text: &mut String) -> String {
+        if !self.routine.flow.function.is_kernel {
+            let owner = self.code.compute(text, 32, "ld.local.u32", &[&format!("[{FRAME}+{}]", frame::THREAD)]);
+            self.code.compute(text, 64, "ld.local.u64", &[&format!("[{owner}+{}]", helpers::thread::TOKEN)])
+        } else if self.appends {
+            self.code.compute(text, 64, "ld.param.u64", &[&format!("[{BLOCK}]")])
+        } else {
+            self.environment_word(text, self.routine.program.imports.len() + 1)
         }
+    }
+
+    /// Emits one word of the twin's environment: the context, then each import, then the token of a full kernel.
+    fn environment_word(&mut self, text: &mut String, index: usize) -> String {
         let load = format!("ld{}.u64", self.twin.features.environment_space());
-        self.code.compute(
-            text,
-            64,
-            &load,
-            &[&format!("[{ENVIRONMENT}+{}]", 8 * (self.routine.program.imports.len() + 1))],
-        )
+        self.code.compute(text, 64, &load, &[&format!("[{ENVIRONMENT}+{}]", 8 * index)])
     }
 }
 

@@ -20,12 +20,7 @@ impl<'a> Writer<'a, '_> {
         let marks: Vec<usize> = checks.clone().filter(|&index| self.marks[index]).collect();
         let guard = self.positive_guard(text, instruction, !checked.is_empty() || !marks.is_empty());
         for index in marks {
-            self.mark_usage(
-                text,
-                &self.plan.checks[index].traced.root,
-                self.first_site + index as u32,
-                guard.as_deref(),
-            );
+            self.mark_access(text, index, guard.as_deref());
         }
         let mut verdicts = Vec::new();
         for &index in &checked {

@@ -43,7 +43,8 @@ impl Attempt<'_> {
         }
         self.arguments.resolve(general.kernel, context);
         let is_wanted = memory::may_overtake() && self.arguments.objects.iter().flatten().any(Object::wants_evidence);
-        if is_wanted && !twins.has_usage() && twins.add_usage() {
+        if (is_wanted || (general.kernel.looks_up && memory::may_overtake())) && !twins.has_usage() && twins.add_usage()
+        {
             return self.checked(twins);
         }
 

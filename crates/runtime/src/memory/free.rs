@@ -20,7 +20,7 @@ use crate::{context, faults, heap, launch, report, wait};
 /// How long a free waits for launches that other threads are in the middle of, if it waits for the device anyway.
 const PATIENCE: Duration = Duration::from_secs(1);
 /// The same for a free that should not block.
-const SHORT_PATIENCE: Duration = Duration::from_millis(1);
+const SHORT_PATIENCE: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy)]
 enum Way<'a> {

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use capsan_capability::{Capability, Permissions, device, extent};
-use capsan_order::Point;
+use capsan_order::{Clock, Point, Span};
 use parking_lot::Mutex;
 
 use super::object::{Origin, Range};
@@ -19,7 +19,7 @@ use crate::context::{self, Context};
 use crate::driver::Status;
 use crate::fence::Fence;
 use crate::heap;
-use crate::stream::Stream;
+use crate::stream::{self, Stream};
 
 /// The microseconds that launches may still spend waiting for earlier kernels, so that a pointer freed since then is
 /// caught. It is limited because waiting stops the host from running ahead.
@@ -28,6 +28,7 @@ static WAITING_ALLOWANCE: AtomicU64 = AtomicU64::new(500_000);
 /// The streams that may have unfinished kernels that look pointers up.
 static LOOKING: Mutex<Vec<Arc<Stream>>> = Mutex::new(Vec::new());
 static ANY_LOOKING: AtomicBool = AtomicBool::new(false);
+static HAS_LOOKED: AtomicBool = AtomicBool::new(false);
 
 /// The table of one context.
 #[derive(Default)]
@@ -60,6 +61,8 @@ struct Queue {
     /// For each version of the table, oldest first, the last kernel launched with it. `None` is a launch in progress.
     runs: VecDeque<(u64, Option<Fence>)>,
     is_listed: bool,
+    /// The last such kernel, even if it has happened to finish.
+    last: Option<Point>,
 }
 
 /// Makes headers and the table current for a launch in `stream`, which must then call [`Lookers::launched`].
@@ -91,6 +94,15 @@ pub fn lookers_are_running() -> bool {
     any_lookers() && horizon() != u64::MAX
 }
 
+/// Each stream with kernels that look pointers up and do not come before `clock`, and the operations that hold them.
+pub fn lookers_after(clock: &Clock) -> Vec<(Arc<Stream>, Span)> {
+    let uncovered = |stream: &Arc<Stream>| {
+        let span = clock.uncovered(stream.lookers.0.lock().last.as_ref()?)?;
+        Some((Arc::clone(stream), span))
+    };
+    if HAS_LOOKED.load(Ordering::Relaxed) { stream::all().iter().filter_map(uncovered).collect() } else { Vec::new() }
+}
+
 /// Forgets the kernels of a context that is gone.
 pub fn context_ended(context: &Context) {
     LOOKING.lock().retain(|stream| stream.context.handle != context.handle);
@@ -119,14 +131,18 @@ impl Cohort {
 impl Lookers {
     /// Notes the launch that [`publish`] was called for, whether or not the driver took it.
     pub fn launched(&self, point: &Point) {
-        if let Some((_, fence)) = self.0.lock().runs.back_mut() {
+        let Queue { runs, last, .. } = &mut *self.0.lock();
+        if last.replace(point.clone()).is_none() {
+            HAS_LOOKED.store(true, Ordering::Relaxed);
+        }
+        if let Some((_, fence)) = runs.back_mut() {
             *fence = Some(Fence { point: point.clone(), mark: None });
         }
     }
 
     fn begin(stream: &Arc<Stream>) {
         let was_listed = {
-            let Queue { runs, is_listed } = &mut *stream.lookers.0.lock();
+            let Queue { runs, is_listed, .. } = &mut *stream.lookers.0.lock();
             let version = table::version();
             match runs.back_mut() {
                 Some((last, fence)) if *last == version => *fence = None,
@@ -155,7 +171,7 @@ impl Lookers {
 
     /// The oldest version that an unfinished kernel was launched with. With none, the stream leaves the list.
     fn oldest(&self) -> Option<u64> {
-        let Queue { runs, is_listed } = &mut *self.0.lock();
+        let Queue { runs, is_listed, .. } = &mut *self.0.lock();
         let finished = runs.iter().rposition(|(_, fence)| fence.as_ref().is_some_and(Fence::has_passed));
         runs.drain(..finished.map_or(0, |last| last + 1));
         *is_listed = !runs.is_empty();

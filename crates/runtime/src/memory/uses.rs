@@ -1,20 +1,23 @@
 //! Frees that overtake queued work. They are judged by the order of streams and events, never by timing.
 //!
 //! A launch that is merely given a pointer has not used it. So a twin says which roots it used, in words that are read
-//! only if a free overtakes it, and only once it has ended.
+//! only if a free overtakes it, and only once it has ended. For the pointers that it loads, it leaves a *touch* under
+//! each object's address.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use capsan_capability::Permissions;
-use capsan_events::{Access, Check, Finding, Kind};
-use capsan_order::{Clock, Point};
+use capsan_capability::device::Touch;
+use capsan_events::{Access, Check, Finding, Kind, Token};
+use capsan_order::{Clock, Point, Span};
 use parking_lot::Mutex;
 
 use super::object::{Moment, Object};
+use super::publish::lookers_after;
 use crate::context::Context;
 use crate::fence::Fence;
-use crate::launch::Launch;
+use crate::launch::{self, Launch};
 use crate::stream::{self, Stream};
 use crate::{faults, report};
 
@@ -64,7 +67,15 @@ pub struct UsageWords {
     /// The position up to which words have been cleared.
     cleared: AtomicU64,
     clearing: Mutex<()>,
-    overtaken: Mutex<Vec<(Fence, Launch, u64, Object)>>,
+    overtaken: Mutex<Vec<(Fence, Suspect, Object)>>,
+}
+
+/// Work that a free has overtaken, and that will say whether it used the object.
+enum Suspect {
+    /// A launch, in the usage word at this position.
+    Argument(Launch, u64),
+    /// The kernels among these operations that load pointers, in the object's touch.
+    Loaded(Span),
 }
 
 /// Whether the program frees in stream order what it did not allocate so.
@@ -134,13 +145,20 @@ pub fn note_ordered_free(object: &Object) {
 /// Reports the uses of a freed object that are not before `clock`, now or when they have run. Returns their fences.
 pub fn overtake(object: &Object, clock: &Clock) -> Vec<Fence> {
     let overtaken = object.history().uses.unordered(clock);
+    let is_given = |stream: &Arc<Stream>| {
+        overtaken.iter().any(|used| matches!(used, Use::Launch { stream: own, .. } if Arc::ptr_eq(own, stream)))
+    };
+    for (stream, span) in lookers_after(clock).into_iter().filter(|(stream, _)| !is_given(stream)) {
+        stream.context.usage.overtaken.lock().push((stream.fence(), Suspect::Loaded(span), object.clone()));
+    }
     let fences = overtaken.into_iter().map(|used| match used {
         Use::Launch { launch, stream, evidence } => {
             let fence = stream.fence();
             match evidence {
                 Evidence::Site(site) => report_launch(object, &launch, site),
                 Evidence::Word(position) => {
-                    stream.context.usage.overtaken.lock().push((fence.clone(), launch, position, object.clone()));
+                    let suspect = Suspect::Argument(launch, position);
+                    stream.context.usage.overtaken.lock().push((fence.clone(), suspect, object.clone()));
                 }
             }
             fence
@@ -166,11 +184,25 @@ pub fn overtake(object: &Object, clock: &Clock) -> Vec<Fence> {
 /// Reports those overtaken launches that have ended and did use the object.
 pub fn judge_overtaken(context: &Context) {
     let ended: Vec<_> = context.usage.overtaken.lock().extract_if(.., |(fence, ..)| fence.has_passed()).collect();
-    for (_, launch, position, object) in ended {
-        if let Some(&[Some(site)]) = context.usage.read(context, position, 1).as_deref() {
+    for (_, suspect, object) in ended {
+        let used = match suspect {
+            Suspect::Argument(launch, position) => {
+                context.usage.read(context, position, 1).and_then(|sites| Some((launch, sites[0]?)))
+            }
+            Suspect::Loaded(span) => last_touch(context, &object, &span),
+        };
+        if let Some((launch, site)) = used {
             report_launch(&object, &launch, site);
         }
     }
+}
+
+/// The launch and site that last reached an object through a loaded pointer, if that launch is in `span`.
+fn last_touch(context: &Context, object: &Object, span: &Span) -> Option<(Launch, u32)> {
+    let touch: Touch = context.fetch(context.block + Touch::offset_of(object.base())).ok()?;
+    let (site, token) = (touch.site_for(object.base())?, Token(touch.token));
+    let entry = launch::entry(token.number()).filter(|entry| !token.in_graph() && span.contains(&entry.fence.point))?;
+    Some((entry.launch, site))
 }
 
 fn report_launch(object: &Object, launch: &Launch, site: u32) {
