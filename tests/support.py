@@ -101,7 +101,7 @@ class Nvcc:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not built.exists():
                 partial = built.with_name("partial")
-                output_of([self.path, *words, *self._link_flags, "-o", partial])
+                output_of([self.path, *words, *self.link_flags, "-o", partial])
                 partial.rename(built)
         return built
 
@@ -124,7 +124,7 @@ class Nvcc:
         return output_of([self.path, "--version"])
 
     @cached_property
-    def _link_flags(self) -> list[str]:
+    def link_flags(self) -> list[str]:
         """NVIDIA's wheels keep their libraries in lib/, with no unversioned libcudart.so to link against."""
         lib = self.path.parent.parent / "lib"
         versioned = next(lib.glob("libcudart.so.*"), None)

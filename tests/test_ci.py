@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 from command_support import SAMPLE_REPORT, app_fixture, need  # noqa: F401
-from support import ROOT, TESTS, execute
+from support import ROOT, TESTS, execute, output_of
 
 pytestmark = pytest.mark.cpu
 
@@ -40,15 +40,19 @@ def test_other_tools_are_refused_and_options_with_no_effect_say_so(capsan):
     assert "--check-bulk-copy cannot be turned off" in capsan.command("--check-bulk-copy=no", "true").stderr
 
 
-def test_ctest_counts_defects(capsan, app, tmp_path):
+def test_ctest_counts_defects(capsan, nvcc, tmp_path):
     options = "--tool memcheck --leak-check full --kernel-name-exclude idle"
     settings = [
-        f"-DSCENARIOS={app}",
+        f"-DCMAKE_CUDA_COMPILER={nvcc.path}",
+        f"-DCMAKE_CUDA_FLAGS={' '.join(nvcc.link_flags)}",
+        "-DCMAKE_CUDA_ARCHITECTURES=90",
+        "-DCMAKE_CUDA_RUNTIME_LIBRARY=Shared",
         f"-DMEMORYCHECK_COMMAND={capsan.path}",
         f"-DMEMORYCHECK_COMMAND_OPTIONS={options}",
     ]
     configured = execute([need("cmake"), "-S", TESTS / "command" / "ctest", "-B", tmp_path, *settings])
     assert configured.returncode == 0, configured.stderr
+    output_of([need("cmake"), "--build", tmp_path])
 
     clean = execute([need("ctest"), "-T", "memcheck", "-R", "clean"], cwd=tmp_path)
     assert clean.returncode == 0 and "Defects" not in clean.stdout, clean.stdout

@@ -1,11 +1,13 @@
 cmake_minimum_required(VERSION 3.19)
-# The CUDA program is built beforehand, since CMake's probe of nvcc alone takes longer than the tests.
-project(memcheck LANGUAGES NONE)
+project(memcheck LANGUAGES CUDA)
+
+add_executable(scenarios ../scenarios.cu)
+target_compile_options(scenarios PRIVATE -lineinfo)
 
 set(MEMORYCHECK_TYPE CudaSanitizer)
 include(CTest)
 
-add_test(NAME clean COMMAND ${SCENARIOS} ok)
-add_test(NAME overflow COMMAND ${SCENARIOS} overflow=3)
-add_test(NAME three COMMAND ${SCENARIOS} stale twice leak)
-add_test(NAME unchecked COMMAND ${SCENARIOS} idle)
+add_test(NAME clean COMMAND scenarios ok)
+add_test(NAME overflow COMMAND scenarios overflow=3)
+add_test(NAME three COMMAND scenarios stale twice leak)
+add_test(NAME unchecked COMMAND scenarios idle)
