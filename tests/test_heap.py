@@ -35,7 +35,8 @@ def occurrences(run):
 
 
 def test_stale_pointers_are_caught_after_thousands_of_wraps(capsan, sweep):
-    run = capsan.run(sweep, 10_200, env={"CAPSAN_TEST_RANGES": "16"}, timeout=600)
+    # Stale pointers hold at least 7 of the 16 ranges, so a sweep frees at most 9. How many it does free varies.
+    run = capsan.run(sweep, 20_000, env={"CAPSAN_TEST_RANGES": "16"}, timeout=600)
     assert sorted(run.stdout.split()) == ["device-heap", "disguised"], run
     assert (set(run.kinds), occurrences(run)) == ({"use-after-free"}, len(PLACES) - 1), run
     assert run.report["heaps"][0]["sweeps"] >= 2000
