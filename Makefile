@@ -3,6 +3,7 @@
 PYTHON ?= python3
 VENV := target/venv
 CUDA := target/cuda
+ARM := aarch64-unknown-linux-gnu
 
 ifeq ($(shell command -v nvcc),)
 TOOLKIT := $(CUDA)/installed
@@ -26,6 +27,11 @@ test: lint $(TOOLKIT)
 lint: $(VENV)/installed
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets -- -D warnings
+ifneq ($(wildcard $(shell rustc --print target-libdir --target $(ARM))),)
+	cargo clippy --workspace --target $(ARM) --features blake3/pure -- -D warnings
+else
+	@echo "aarch64 is not checked: that needs 'rustup target add $(ARM)'"
+endif
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy

@@ -37,8 +37,9 @@ def assert_runs_the_demo(command, folder, **env):
     assert done.returncode == 1 and "error[out-of-bounds]" in done.stderr and "--> blur.cu:" in done.stderr, done.stderr
 
 
-def test_cargo_install(tmp_path):
-    assert_runs_the_demo(shutil.copy(package("bin/capsan"), tmp_path / "command"), tmp_path)
+@pytest.mark.parametrize("source", ["path", "git"])
+def test_cargo_install(source, tmp_path):
+    assert_runs_the_demo(shutil.copy(package(f"{source}/bin/capsan"), tmp_path / "command"), tmp_path)
 
 
 def test_the_wheel_needs_no_rust_toolkit_or_gpu(tmp_path):
@@ -67,7 +68,7 @@ def test_the_wheel_and_the_libraries_inside_it_are_manylinux_2_28(tmp_path):
         missing("a build with packaging/manylinux.sh")
     assert int(re.search(r"manylinux_2_(\d+)", package("capsan-*.whl").name)[1]) <= 28
     # maturin's audit cannot see the embedded libraries.
-    output_of([package("bin/capsan"), "doctor", "--cache-dir", tmp_path])
+    output_of([package("path/bin/capsan"), "doctor", "--cache-dir", tmp_path])
     libraries = list(tmp_path.glob("libraries/*/*.so"))
     versions = re.findall(r"Name: GLIBC_2\.(\d+)", output_of([need("readelf"), "--version-info", *libraries]))
     assert len(libraries) == 3 and max(map(int, versions)) <= 28
