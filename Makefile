@@ -4,6 +4,7 @@ PYTHON ?= python3
 VENV := target/venv
 CUDA := target/cuda
 ARM := aarch64-unknown-linux-gnu
+ARM_CC := aarch64-linux-gnu-gcc
 
 ifeq ($(shell command -v nvcc),)
 TOOLKIT := $(CUDA)/installed
@@ -27,10 +28,10 @@ test: lint $(TOOLKIT)
 lint: $(VENV)/installed
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets -- -D warnings
-ifneq ($(wildcard $(shell rustc --print target-libdir --target $(ARM))),)
-	cargo clippy --workspace --target $(ARM) --features blake3/pure -- -D warnings
+ifneq ($(and $(wildcard $(shell rustc --print target-libdir --target $(ARM))),$(shell command -v $(ARM_CC))),)
+	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=$(ARM_CC) cargo clippy --workspace --target $(ARM) -- -D warnings
 else
-	@echo "aarch64 is not checked: that needs 'rustup target add $(ARM)'"
+	@echo "aarch64 is not checked: that needs $(ARM_CC) and 'rustup target add $(ARM)'"
 endif
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
