@@ -3,7 +3,6 @@
 //! The format is undocumented. The offsets here come from nvcc's output, and the tests compare with `cuobjdump`.
 
 use std::borrow::Cow;
-use std::io::Read;
 
 use crate::error::{Error, MAX_UNPACKED_BYTES, Result};
 use crate::reader::Reader;
@@ -100,9 +99,11 @@ impl<'a> Payload<'a> {
         let unpacked = if matches!(self.packing, Packing::Lz4 { .. }) {
             lz4_flex::block::decompress(&self.bytes, length).map_err(|cause| damaged(&cause))?
         } else {
-            let decoder = ruzstd::decoding::StreamingDecoder::new(self.stored()).map_err(|cause| damaged(&cause))?;
+            let refused = |code| damaged(&zstd_safe::get_error_name(code));
+            // Padding may follow the frame.
+            let frame = &self.bytes[..zstd_safe::find_frame_compressed_size(&self.bytes).map_err(refused)?];
             let mut unpacked = Vec::with_capacity(length);
-            decoder.take(size.saturating_add(1)).read_to_end(&mut unpacked).map_err(|cause| damaged(&cause))?;
+            zstd_safe::decompress(&mut unpacked, frame).map_err(refused)?;
             unpacked
         };
         if unpacked.len() != length {
