@@ -335,6 +335,9 @@ SCENARIO(churn) {
     };
     int* data = device_array(kCount, 0);
     int** table = device_array(1, data);
+    int* finished;
+    CHECK(cudaMallocHost(&finished, sizeof(int)));
+    int started = *finished = 0;
     long before = 0;
     for (int round = 0; round < 3; ++round) {
         before = resident();
@@ -344,13 +347,18 @@ SCENARIO(churn) {
             CHECK(cudaEventCreate(&event));
             through_table<<<1, 1, 0, stream>>>(table, 0);
             CHECK(cudaEventRecord(event, stream));
-            cudaGraph_t graph = capture(stream, [&] { add<<<1, 1, 0, stream>>>(data, i); });
+            cudaGraph_t graph = capture(stream, [&] {
+                add<<<1, 1, 0, stream>>>(data, i);
+                add<<<1, 1, 0, stream>>>(finished, 1);
+            });
             cudaGraphExec_t executable = instantiate(graph);
             CHECK(cudaGraphDestroy(graph));
             replay(executable, stream);
             CHECK(cudaGraphExecDestroy(executable));
             CHECK(cudaEventDestroy(event));
             CHECK(cudaStreamDestroy(stream));
+            // A backlog of work would take memory of its own. This prevents one without a wait that capsan can see.
+            for (++started; *static_cast<volatile int*>(finished) != started;) std::this_thread::yield();
         }
     }
     std::printf("%ld\n", resident() - before);

@@ -32,6 +32,8 @@ struct Shared {
     thread: Thread,
     /// The earliest position that someone waits for.
     wake_at: u64,
+    /// Its stream is gone, so the thread need not wait for more work.
+    closed: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -55,7 +57,12 @@ impl Queue {
             blocking,
             submitted: AtomicU64::new(0),
             completed: AtomicU64::new(0),
-            shared: Mutex::new(Shared { waiting: VecDeque::new(), thread: Thread::None, wake_at: u64::MAX }),
+            shared: Mutex::new(Shared {
+                waiting: VecDeque::new(),
+                thread: Thread::None,
+                wake_at: u64::MAX,
+                closed: false,
+            }),
             work_added: Condvar::new(),
             work_done: Condvar::new(),
         })
@@ -78,6 +85,12 @@ impl Queue {
         shared.thread = Thread::Busy;
         shared.waiting.push_back((after, work));
         Ok(Ticket { queue: self.clone(), position: self.submitted.fetch_add(1, Ordering::AcqRel) + 1 })
+    }
+
+    /// Lets the thread end as soon as the queued work has.
+    pub fn close(&self) {
+        lock(&self.shared).closed = true;
+        self.work_added.notify_one();
     }
 
     fn spawn(self: &Arc<Self>) -> Result {
@@ -110,7 +123,8 @@ impl Queue {
         let mut shared = lock(&self.shared);
         if shared.waiting.is_empty() {
             shared.thread = Thread::Asleep;
-            let woken = self.work_added.wait_timeout_while(shared, IDLE, |shared| shared.waiting.is_empty());
+            let is_idle = |shared: &mut Shared| shared.waiting.is_empty() && !shared.closed;
+            let woken = self.work_added.wait_timeout_while(shared, IDLE, is_idle);
             shared = woken.unwrap_or_else(PoisonError::into_inner).0;
         }
         let next = shared.waiting.pop_front();

@@ -24,6 +24,12 @@ pub struct Stream {
     pub last_free: Weak<Released>,
 }
 
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.queue.close();
+    }
+}
+
 thread_local! {
     static NULL_STREAM: Cell<CUstream> = const { Cell::new(CUstream::LEGACY) };
 }
