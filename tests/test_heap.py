@@ -142,6 +142,15 @@ def test_a_stale_pointer_is_caught_after_churn(capsan, program, options, env):
     assert ("table-heap" in caveats(run)) == bool(options or env)
 
 
+@pytest.mark.parametrize(("size", "rounds"), [(2 * MIB, 40_000), (5_000_000, 40_000), (MIB, 200_000)])
+def test_a_recurring_size_reuses_its_mappings_and_is_still_checked(capsan, program, size, rounds):
+    run = capsan.run(program, "recurring", size, rounds)
+    assert run.kinds == ["use-after-free", "use-after-free", "out-of-bounds"], run
+    assert run.findings[2]["object"]["size"] == size
+    assert caveats(run)["swept-reuse"] > 5000
+    assert "forced-reuse" not in caveats(run)
+
+
 @pytest.mark.parametrize("heap", HEAPS)
 def test_another_process_shares_buffers_with_their_bounds(capsan, program, heap):
     capsan.run(program, "share", 0, options=["--heap", heap]).assert_clean()

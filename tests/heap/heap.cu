@@ -189,12 +189,36 @@ void reset() {
     }
 }
 
+// A size recurs in stream order until its mappings are used again. One pointer to an early buffer is kept in device
+// memory alone, and one in host memory alone.
+void recurring() {
+    const size_t size = number(2);
+    char **on_device = device_array<char*>(1, nullptr), *on_host = nullptr;
+    for (int round = 0; round < number(3); ++round) {
+        char* data;
+        CHECK(cudaMallocAsync(&data, size, 0));
+        if (round == 1000) CHECK(cudaMemcpy(on_device, &data, sizeof data, cudaMemcpyHostToDevice));
+        if (round == 2000) on_host = data;
+        if (round % 97 == 0) {
+            store<<<1, 1>>>(data, size - 1);
+            REQUIRE(read_back(data + size - 1) == 7);
+        }
+        REQUIRE(round == 2000 || data != on_host);
+        CHECK(cudaFreeAsync(data, 0));
+    }
+    char* last;
+    CHECK(cudaMallocAsync(&last, size, 0));
+    store<<<1, 1>>>(on_host, 0);
+    store_stored<<<1, 1>>>(on_device, 0);
+    store_stored<<<1, 1>>>(device_array(1, last), size);
+}
+
 int main(int, char** argv) {
     arguments = argv;
     const std::map<std::string, void (*)()> scenarios = {
         {"unchecked-write", unchecked_write}, {"neighbours", neighbours}, {"loaded", loaded}, {"biased", biased},
         {"refill", refill}, {"stale", stale_after_churn}, {"share", share}, {"borrow", borrow}, {"peer", peer},
-        {"reset", reset}, {"header", overwritten_header}};
+        {"reset", reset}, {"header", overwritten_header}, {"recurring", recurring}};
     scenarios.at(argv[1])();
     return 0;
 }

@@ -1,5 +1,6 @@
 //! The exported symbols, one for each name in the table of entry points.
 
+use crate::prices::Price;
 use crate::{Result, api, complain, stream};
 use capsan_cuda_abi::*;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -16,6 +17,7 @@ unsafe impl Sync for Export {}
 
 /// Runs one call. No panic gets past this point.
 fn enter(name: &str, null_stream: CUstream, call: &mut dyn FnMut() -> Result) -> CUresult {
+    let _price = Price::of_call(name);
     stream::set_null_stream(null_stream);
     let outcome = catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|_| {
         complain(format_args!("internal error in {name}"));

@@ -31,6 +31,7 @@ pub struct Settings {
     /// Where each launch's instruction count is appended.
     pub counts: Option<PathBuf>,
     pub no_high_addresses: bool,
+    pub prices: bool,
     pub launch_blocking: bool,
     /// False if a variable had a bad value, which makes `cuInit` fail.
     pub valid: bool,
@@ -52,6 +53,7 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
         memory: number("CAPSAN_CPU_MEMORY", 16 << 30, 2 << 20, 1 << 40),
         architecture: number("CAPSAN_CPU_ARCH", 90, 50, 999) as u32,
         no_high_addresses: number("CAPSAN_CPU_NO_HIGH_ADDRESSES", 0, 0, 1) == 1,
+        prices: number("CAPSAN_CPU_PRICES", 0, 0, 1) == 1,
         counts: std::env::var_os("CAPSAN_CPU_COUNTS").map(PathBuf::from),
         launch_blocking: std::env::var_os("CUDA_LAUNCH_BLOCKING").is_some_and(|value| value == "1"),
         valid,

@@ -13,7 +13,7 @@ use crate::memory::Handle;
 /// The bytes before an object that no other object uses.
 pub(crate) const FRONT_GAP: u64 = 16;
 /// The least such bytes after it.
-const BACK_GAP: u64 = 8;
+pub(crate) const BACK_GAP: u64 = 8;
 
 /// One allocation, live or freed, with the caller's `payload`.
 #[derive(Debug)]
@@ -59,6 +59,7 @@ pub(crate) mod flag {
     pub const RETIRED: u8 = 16;
     /// A sweep has wiped its header.
     pub const WIPED: u8 = 32;
+    pub const ORDERED: u8 = 64;
 }
 
 /// The physical bytes that an object takes, with `padding` after it.
@@ -74,9 +75,10 @@ pub(crate) fn footprint(size: u64, padding: u64) -> u64 {
 }
 
 impl<P> Allocation<P> {
-    pub(crate) fn new(request: &Request, footprint: u64, placement: Placement, payload: P) -> Self {
-        let (Request { size, device, .. }, Placement { base, unit, storage }) = (*request, placement);
-        Self { hidden_base: !base, size, footprint, device, flags: AtomicU8::new(0), unit, storage, payload }
+    pub(crate) fn new(request: &Request, placement: Placement, payload: P) -> Self {
+        let (Request { size, device, queue }, Placement { base, footprint, unit, storage }) = (*request, placement);
+        let flags = AtomicU8::new(if queue.is_some() { flag::ORDERED } else { 0 });
+        Self { hidden_base: !base, size, footprint, device, flags, unit, storage, payload }
     }
 
     /// The address that the program was given.
@@ -113,8 +115,13 @@ impl<P> Allocation<P> {
     pub fn gaps(&self) -> [Range<u64>; 2] {
         let base = self.base();
         let front = FRONT_GAP.min(base % PAGE);
-        let successors = if self.footprint < PAGE { FRONT_GAP } else { 0 };
-        [base - front..base, base + self.size..base + self.footprint - successors]
+        let not_after = if self.footprint < PAGE { FRONT_GAP } else { base % PAGE };
+        [base - front..base, base + self.size..base + self.footprint - not_after]
+    }
+
+    /// Whether it has pages of its own and a size that its stream frees again and again, and so will soon want them back.
+    pub fn is_recurring(&self) -> bool {
+        matches!(self.storage, Storage::Whole(_)) && !self.base().is_multiple_of(PAGE)
     }
 
     /// The value of its header. Kernels queued before a free keep their authority until they have ended.

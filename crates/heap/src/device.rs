@@ -9,6 +9,7 @@ use crate::arena::Arena;
 use crate::geometry::{Class, NURSERY_BYTES, PAGE, Unit};
 use crate::memory::{Error, Fence, Handle};
 use crate::nursery::Nursery;
+use crate::ordered::{LEAD, Ordered};
 use crate::space::{Shared, Shortage, Space};
 use crate::{Allocation, Backing, Hold, Quarantine, Request};
 
@@ -21,6 +22,7 @@ const POLLED_FENCES: usize = 16;
 
 pub(crate) struct Device<P> {
     pub space: Space<P>,
+    pub ordered: Ordered,
     arena: Arena,
     nursery: Nursery,
     /// The unmapped handles of large allocations.
@@ -38,6 +40,7 @@ pub(crate) struct Device<P> {
 #[derive(Clone, Copy)]
 pub(crate) struct Placement {
     pub base: u64,
+    pub footprint: u64,
     pub unit: Unit,
     pub storage: Storage,
 }
@@ -48,6 +51,14 @@ struct Held<P> {
     hold: Hold,
     /// A later allocation on the same queue has taken over the physical memory.
     inherited: bool,
+}
+
+impl<P> Held<P> {
+    /// The memory that it keeps from other uses. The nursery counts its own.
+    fn bytes(&self) -> u64 {
+        let is_counted = self.inherited || matches!(self.allocation.storage, Storage::Nursery(_));
+        if is_counted { 0 } else { self.allocation.footprint }
+    }
 }
 
 /// The dense views of the page that the arena is cutting from.
@@ -69,6 +80,7 @@ impl<P> Device<P> {
     pub fn new(number: u32, wide_credit: u32) -> Self {
         Self {
             space: Space::new(number),
+            ordered: Ordered::default(),
             arena: Arena::default(),
             nursery: Nursery::default(),
             spare: Quarantine::new(u64::MAX),
@@ -82,26 +94,28 @@ impl<P> Device<P> {
     }
 
     pub fn place(&mut self, shared: &mut Shared<P>, request: &Request, now: Instant) -> Result<Placement, Shortage> {
-        let bytes = footprint(request.size, shared.options.padding);
-        if bytes >= PAGE {
-            return self.place_whole(shared, request, bytes);
+        if self.unpolled >= POLLED_FENCES {
+            self.poll(shared);
         }
-        // A wide view gives margins of megabytes but costs a mapping, so small objects get one only at a limited rate.
-        let wide = self.spend_wide_credit(shared.options.wide_burst, now);
-        if !wide && let Some(placed) = self.place_in_nursery(shared, request.size) {
-            return placed;
+        let placement = self.choose_place(shared, request, now)?;
+        if request.queue.is_some() {
+            self.ordered.note_allocation(request.size, shared.options.padding, placement.footprint);
         }
-        let offset = self.take_packed(shared, bytes)?;
-        let view = self.view_packed(shared, offset, request.size, wide);
-        let (unit, start) = view.inspect_err(|_| self.arena.give_back(offset, bytes))?;
-        Ok(Placement { base: start + offset % PAGE, unit, storage: Storage::Packed(offset) })
+        Ok(placement)
     }
 
     pub fn retire(&mut self, shared: &mut Shared<P>, allocation: &Arc<Allocation<P>>, hold: Option<Hold>) {
+        self.ordered.note_free(allocation, shared.options.padding);
+        self.nursery.note_free(allocation.size());
+        if let Storage::Nursery(offset) = allocation.storage {
+            let queue = hold.as_ref().and_then(|hold| hold.queue);
+            self.nursery.bequeath(offset, queue.map(|queue| (queue, allocation.size())));
+        }
         let Some(hold) = hold else { return self.recycle(shared, allocation, false) };
-        self.held_bytes += allocation.footprint;
+        let held = Held { allocation: Arc::clone(allocation), hold, inherited: false };
+        self.held_bytes += held.bytes();
+        self.held.push_back(held);
         self.unpolled += 1;
-        self.held.push_back(Held { allocation: Arc::clone(allocation), hold, inherited: false });
     }
 
     /// Recycles what is held behind fences that have passed.
@@ -116,7 +130,7 @@ impl<P> Device<P> {
         for _ in 0..self.held.len() {
             let Some(held) = self.held.pop_front_if(|_| patience > 0) else { break };
             if held.hold.fence.passed() {
-                self.held_bytes -= if held.inherited { 0 } else { held.allocation.footprint };
+                self.held_bytes -= held.bytes();
                 self.recycle(shared, &held.allocation, held.inherited);
             } else {
                 self.held.push_back(held);
@@ -135,8 +149,9 @@ impl<P> Device<P> {
         self.poll_all(shared);
         self.arena.end_run();
         self.nursery.trim(&mut self.space, shared);
+        self.ordered.reset();
         self.shrink_to(shared, 0);
-        (self.held.len(), self.quarantine_bytes()) < before
+        self.space.unpark(shared, |_| true) | ((self.held.len(), self.quarantine_bytes()) < before)
     }
 
     pub fn quarantine_bytes(&self) -> u64 {
@@ -152,7 +167,7 @@ impl<P> Device<P> {
         match allocation.storage {
             Storage::Packed(offset) => Backing { pieces: self.arena.pieces(offset, bytes), offset: offset % PAGE },
             Storage::Nursery(offset) => Backing { pieces: self.nursery.pieces(), offset },
-            Storage::Whole(handle) => Backing { pieces: vec![(handle, bytes)], offset: 0 },
+            Storage::Whole(handle) => Backing { pieces: vec![(handle, bytes)], offset: allocation.base() % PAGE },
         }
     }
 
@@ -162,47 +177,85 @@ impl<P> Device<P> {
         self.space.page_of(shared.directory, allocation.unit).touch(index);
     }
 
-    fn place_whole(&mut self, shared: &mut Shared<P>, request: &Request, bytes: u64) -> Result<Placement, Shortage> {
-        let class = Class::wide(bytes).ok_or(Error::OutOfMemory)?;
-        self.poll(shared);
-        let placement = |handle, (unit, base)| Placement { base, unit, storage: Storage::Whole(handle) };
-        if let Some((position, handle)) = self.inheritable(request) {
-            let view = self.space.map(shared, class, &[(handle, bytes)])?;
-            self.held[position].inherited = true;
-            self.held_bytes -= bytes;
-            return Ok(placement(handle, view));
+    fn choose_place(&mut self, shared: &mut Shared<P>, request: &Request, now: Instant) -> Result<Placement, Shortage> {
+        let footprint = footprint(request.size, shared.options.padding);
+        // A wide view gives margins of megabytes but costs a mapping, so small objects get one only at a limited rate.
+        let wide = footprint < PAGE && self.spend_wide_credit(shared.options.wide_burst, now);
+        if !wide && let Some(placed) = self.place_in_nursery(shared, request) {
+            return placed;
         }
-        let handle = self.spare.take(bytes).map_or_else(|| shared.memory.create(self.space.device, bytes), Ok)?;
-        let view = self.space.map(shared, class, &[(handle, bytes)]).inspect_err(|_| shared.memory.release(handle))?;
-        Ok(placement(handle, view))
+        let recurring = request.queue.and_then(|_| self.ordered.recurring(request.size, shared.options.padding));
+        if let Some(bytes) = recurring.filter(|_| self.space.parks(shared)) {
+            match self.place_whole(shared, request, bytes, LEAD) {
+                Err(Shortage::Other(Error::OutOfMemory | Error::NoAddresses)) => {}
+                placed => return placed,
+            }
+        }
+        if footprint >= PAGE {
+            return self.place_whole(shared, request, footprint, 0);
+        }
+        let offset = self.take_packed(shared, footprint)?;
+        let view = self.view_packed(shared, offset, request.size, wide);
+        let (unit, start) = view.inspect_err(|_| self.arena.give_back(offset, footprint))?;
+        Ok(Placement { base: start + offset % PAGE, footprint, unit, storage: Storage::Packed(offset) })
+    }
+
+    /// Gives an object pages of its own. One with a `lead` gets a view that will be parked.
+    fn place_whole(
+        &mut self,
+        shared: &mut Shared<P>,
+        request: &Request,
+        bytes: u64,
+        lead: u64,
+    ) -> Result<Placement, Shortage> {
+        let class = Class::wide(bytes).ok_or(Error::OutOfMemory)?;
+        let inherited = self.inheritable(request, lead);
+        let handle = match inherited {
+            Some((_, handle)) => handle,
+            None => {
+                self.poll(shared);
+                self.spare.take(bytes).map_or_else(|| shared.memory.create(self.space.device, bytes), Ok)?
+            }
+        };
+        let view = match lead {
+            0 => self.space.map(shared, class, &[(handle, bytes)]),
+            _ => self.space.map_recurring(shared, class, handle, bytes),
+        };
+        match (inherited, view) {
+            (Some((position, _)), Ok(_)) => {
+                self.held[position].inherited = true;
+                self.held_bytes -= bytes;
+            }
+            (None, Err(_)) => self.keep_spare(shared, handle, bytes),
+            _ => {}
+        }
+        let (unit, start) = view?;
+        Ok(Placement { base: start + lead, footprint: bytes, unit, storage: Storage::Whole(handle) })
     }
 
     /// Memory freed earlier on the same queue, whose users all come before the new allocation's.
     ///
-    /// The size must be the same, because the new gap may be written while the old object is still in use.
-    fn inheritable(&self, request: &Request) -> Option<(usize, Handle)> {
+    /// The bounds must be the same, because the new gaps may be written while the old object is still in use.
+    fn inheritable(&self, request: &Request, lead: u64) -> Option<(usize, Handle)> {
         let queue = Some(request.queue?);
         self.held.iter().enumerate().rev().find_map(|(position, held)| match held.allocation.storage {
             Storage::Whole(handle) if !held.inherited && held.hold.queue == queue => {
-                (held.allocation.size() == request.size).then_some((position, handle))
+                let bounds = (held.allocation.base() % PAGE, held.allocation.size());
+                (bounds == (lead, request.size)).then_some((position, handle))
             }
             _ => None,
         })
     }
 
     /// `None` leaves the object to the arena.
-    fn place_in_nursery(&mut self, shared: &mut Shared<P>, size: u64) -> Option<Result<Placement, Shortage>> {
+    fn place_in_nursery(&mut self, shared: &mut Shared<P>, request: &Request) -> Option<Result<Placement, Shortage>> {
         if shared.options.quarantine_bytes < NURSERY_BYTES || shared.options.padding > 0 {
             return None;
         }
-        let class = self.nursery.class_for(size).or_else(|| {
-            Class::nursery(size)?;
-            self.poll(shared);
-            self.nursery.class_for(size)
-        })?;
-        match self.nursery.place(&mut self.space, shared, class, size) {
+        let (class, footprint) = (self.nursery.class_for(request.size)?, footprint(request.size, 0));
+        match self.nursery.place(&mut self.space, shared, class, request) {
             Ok((unit, at)) => {
-                Some(Ok(Placement { base: class.start_of(unit) + at, unit, storage: Storage::Nursery(at) }))
+                Some(Ok(Placement { base: class.start_of(unit) + at, footprint, unit, storage: Storage::Nursery(at) }))
             }
             Err(Shortage::Other(Error::OutOfMemory | Error::NoAddresses)) => None,
             Err(shortage) => Some(Err(shortage)),
@@ -284,7 +337,6 @@ impl<P> Device<P> {
 
     fn recycle(&mut self, shared: &mut Shared<P>, allocation: &Allocation<P>, inherited: bool) {
         allocation.set(flag::UNAWAITED);
-        self.nursery.note_free(allocation.size());
         self.touch(shared, allocation);
         self.space.let_go(shared, allocation.unit);
         let bytes = allocation.footprint;
@@ -292,12 +344,18 @@ impl<P> Device<P> {
             Storage::Packed(offset) => self.arena.give_back(offset, bytes),
             Storage::Nursery(offset) => self.nursery.give_back(offset),
             Storage::Whole(_) if inherited => {}
-            Storage::Whole(handle) if bytes > shared.options.quarantine_bytes => shared.memory.release(handle),
-            Storage::Whole(handle) => {
-                self.spare.push(bytes, handle).into_iter().for_each(|old| shared.memory.release(old))
-            }
+            Storage::Whole(handle) => self.keep_spare(shared, handle, bytes),
         }
-        self.shrink_to(shared, shared.options.quarantine_bytes);
+        self.shrink_to(shared, self.budget(shared));
+    }
+
+    fn keep_spare(&mut self, shared: &Shared<P>, handle: Handle, bytes: u64) {
+        let evicted = if bytes > self.budget(shared) { vec![handle] } else { self.spare.push(bytes, handle) };
+        evicted.into_iter().for_each(|handle| self.space.release(shared, handle));
+    }
+
+    fn budget(&self, shared: &Shared<P>) -> u64 {
+        shared.options.quarantine_bytes.saturating_add(self.ordered.kept_bytes())
     }
 
     fn shrink_to(&mut self, shared: &Shared<P>, budget: u64) {
@@ -306,9 +364,9 @@ impl<P> Device<P> {
                 if page == self.pass.offset / PAGE {
                     self.end_pass(shared);
                 }
-                shared.memory.release(handle);
+                self.space.release(shared, handle);
             } else if let Some(handle) = self.spare.pop() {
-                shared.memory.release(handle);
+                self.space.release(shared, handle);
             } else {
                 break;
             }

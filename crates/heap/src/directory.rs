@@ -10,7 +10,7 @@ use capsan_capability::tag::{ZONE_COUNT, zone_of};
 use parking_lot::Mutex;
 
 use crate::Allocation;
-use crate::geometry::{Class, TABLE_HEADERS};
+use crate::geometry::{Class, TABLE_HEADERS, Unit};
 
 const CHUNK: usize = 256;
 
@@ -83,6 +83,17 @@ impl<P> Directory<P> {
 
     pub fn zone(&self, zone: u32) -> &ZoneIndex<P> {
         self.zones[zone as usize].get().expect("units come only from open zones")
+    }
+
+    /// The position of the page that holds a unit's headers, among those of its device.
+    pub fn page_of(&self, unit: Unit) -> usize {
+        let zone = self.zone(unit.zone);
+        zone.groups[zone.class.group_of(unit.number)].get().expect("units come only from open groups").number
+    }
+
+    /// The start and size of a unit's mapping.
+    pub fn mapping(&self, unit: Unit, bytes: u64) -> (u64, u64) {
+        (self.zone(unit.zone).class.mapping_of(unit, bytes), bytes)
     }
 }
 

@@ -10,6 +10,10 @@ pub const ALIGNMENT: u64 = 512;
 pub(crate) const PAGE_SHIFT: u32 = 21;
 pub(crate) const ZONE_BYTES: u64 = 1 << ZONE_SHIFT;
 pub(crate) const NURSERY_BYTES: u64 = 16 << 20;
+/// A size recurs once it has been freed this often.
+pub(crate) const WARM_UP: u32 = 64;
+/// The largest object that a dense view of a page can hold.
+pub(crate) const LARGEST_DENSE: u64 = 1 << (DENSE_SHIFTS[DENSE_SHIFTS.len() - 1] - 2);
 /// A page of headers has this many.
 pub(crate) const TABLE_HEADERS: u64 = PAGE / HEADER_BYTES;
 const _: () = assert!(TABLE_HEADERS == HEADER_INDEX_MASK + 1);
@@ -36,11 +40,12 @@ pub(crate) struct Class {
     pub shifted: bool,
 }
 
-/// The addresses of one view. It holds no address, so that a sweep does not take it for a pointer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+/// The addresses of one view. Read as one word it lies below every zone, so that a sweep does not take it for a pointer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(C, align(8))]
 pub(crate) struct Unit {
-    pub zone: u32,
     pub number: u32,
+    pub zone: u32,
 }
 
 impl Class {
@@ -142,8 +147,8 @@ impl Class {
         unit as u32
     }
 
-    /// Where in its unit a mapping starts.
-    pub fn lead(self, bytes: u64) -> u64 {
-        ((1 << self.unit_shift) - bytes) / 2 / PAGE * PAGE
+    /// Where a unit's mapping starts.
+    pub fn mapping_of(self, unit: Unit, bytes: u64) -> u64 {
+        self.start_of(unit) + ((1 << self.unit_shift) - bytes) / 2 / PAGE * PAGE
     }
 }

@@ -1,22 +1,22 @@
 //! The heap of all devices: its lock, and what it does when memory or addresses run short.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use capsan_capability::Capability;
 use capsan_capability::tag::{ZONE_COUNT, Zone, zone_of};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, ReentrantMutex};
 
-use crate::allocation::{flag, footprint};
+use crate::allocation::flag;
 use crate::device::{Device, Placement};
 use crate::directory::Directory;
-use crate::geometry::{Unit, ZONE_BYTES};
-use crate::headers::HeaderPage;
-use crate::space::{Shared, Shortage, ZONES};
+use crate::geometry::ZONE_BYTES;
+use crate::parking::Parking;
+use crate::space::{Shared, Shortage, Space, ZONES};
 use crate::statistics::Meter;
-use crate::{Allocation, Backing, Error, Fence, Marks, Memory, Resolved, Statistics};
+use crate::{Allocation, Backing, Error, Fence, Marks, Memory, Resolved, Statistics, Urgency};
 
 /// The heap's budgets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,7 +75,7 @@ pub struct Heap<M, P> {
     directory: Directory<P>,
     state: Mutex<State<P>>,
     version: AtomicU64,
-    sweeping: Mutex<()>,
+    sweeping: ReentrantMutex<()>,
 }
 
 struct State<P> {
@@ -97,7 +97,7 @@ impl<M: Memory, P> Heap<M, P> {
             directory: Directory::new(),
             state: Mutex::new(state),
             version: AtomicU64::new(0),
-            sweeping: Mutex::new(()),
+            sweeping: ReentrantMutex::new(()),
         }
     }
 
@@ -120,17 +120,19 @@ impl<M: Memory, P> Heap<M, P> {
             match self.with_device(request.device, |device, shared| device.place(shared, &request, started)) {
                 Ok(placement) => return Ok(self.register(&request, placement, payload, started)),
                 Err(Shortage::Other(Error::OutOfMemory)) if !trimmed => {
-                    self.with_device(request.device, Device::trim);
+                    self.trim_now(request.device);
                     trimmed = true;
                 }
                 Err(Shortage::Other(Error::OutOfMemory)) if self.await_fence(request.device) => {}
                 Err(Shortage::Other(error)) => return Err(error),
                 Err(Shortage::Retired(_)) if !swept => {
-                    self.sweep();
+                    self.poll(request.device);
+                    self.sweep(Urgency::Needed);
                     swept = true;
                 }
+                Err(Shortage::Due) => self.sweep_for_parking(request.device),
                 Err(Shortage::Retired(class)) if !forced => {
-                    self.with_device(request.device, |device, _| device.space.force(class));
+                    self.with_device(request.device, |device, shared| device.space.force(shared, class));
                     forced = true;
                 }
                 Err(Shortage::Retired(_)) => return Err(Error::NoAddresses),
@@ -279,40 +281,22 @@ impl<M: Memory, P> Heap<M, P> {
     ///
     /// Returns false when none is left. Until then, a call that ran out of memory is worth another try.
     pub fn trim(&self, device: u32) -> bool {
-        self.with_device(device, Device::trim) || self.await_fence(device)
+        self.trim_now(device) || self.await_fence(device)
+    }
+
+    /// Lets a device keep freed stream-ordered memory, as a pool with this release threshold would.
+    pub fn set_threshold(&self, device: u32, bytes: u64) {
+        self.with_device(device, |device, _| device.ordered.threshold = bytes);
+    }
+
+    /// Gives the driver the freed memory that it can have without waiting.
+    pub fn trim_now(&self, device: u32) -> bool {
+        self.with_device(device, Device::trim)
     }
 
     /// The bytes that the heap has taken from a device and could still give to the program.
     pub fn reclaimable(&self, device: u32) -> u64 {
         self.state.lock().devices.get(&device).map_or(0, Device::reclaimable)
-    }
-
-    /// Scans for stale pointers, and frees the retired addresses that none names. Returns whether the scan ran.
-    pub fn sweep(&self) -> bool {
-        let _only_sweep = self.sweeping.lock();
-        let started = Instant::now();
-        let mut state = self.state.lock();
-        // A dead header holds its address, and a device may keep its memory where a scan of the host finds it.
-        state.devices.values_mut().flat_map(|device| &mut device.space.pages).for_each(HeaderPage::wipe_dead);
-        let zones: Vec<_> = state.devices.values().flat_map(|device| device.space.classes()).collect();
-        // A unit retired during the scan may be named from memory that the scan has already passed.
-        let retired = |zone| self.directory.zone(zone).retired_units().map(move |number| Unit { zone, number });
-        let candidates: BTreeSet<Unit> = zones.iter().flat_map(|&(zone, _)| retired(zone)).collect();
-        let forced = state.meter.totals.forced_reuse;
-        drop(state);
-        let mut marks = Marks::new(zones.into_iter());
-        if self.publish().is_err() || !self.memory.scan(&mut marks) {
-            return false;
-        }
-        let mut state = self.state.lock();
-        if state.meter.totals.forced_reuse != forced {
-            return false;
-        }
-        for device in state.devices.values_mut() {
-            device.space.release(&self.directory, &candidates, &marks);
-        }
-        state.meter.swept(started.elapsed());
-        true
     }
 
     /// The costs so far.
@@ -322,16 +306,55 @@ impl<M: Memory, P> Heap<M, P> {
         state.meter.read()
     }
 
+    /// Scans for stale pointers, and frees the retired addresses that none names.
+    fn sweep(&self, urgency: Urgency) {
+        let _only_sweep = self.sweeping.lock();
+        let started = Instant::now();
+        let mut state = self.state.lock();
+        let begin = |(&number, device): (&u32, &mut Device<P>)| (number, device.space.begin_sweep(&self.directory));
+        let candidates: Vec<_> = state.devices.iter_mut().map(begin).collect();
+        let spaces = || state.devices.values().map(|device| &device.space);
+        let parked = spaces().flat_map(|space| space.parked(&self.directory));
+        let mut marks = Marks::new(spaces().flat_map(Space::classes), parked);
+        let forced = state.meter.totals.forced_reuse;
+        drop(state);
+        if self.publish().is_err() || !self.memory.scan(&mut marks, urgency) {
+            return;
+        }
+        let mut state = self.state.lock();
+        if state.meter.totals.forced_reuse == forced {
+            for (number, candidates) in candidates {
+                self.lend(&mut state, number, |device, shared| device.space.end_sweep(shared, &candidates, &marks));
+            }
+            state.meter.swept(started.elapsed());
+        }
+    }
+
+    fn sweep_for_parking(&self, device: u32) {
+        let _only_sweep = self.sweeping.lock();
+        let ready_if_due = |parking: &Parking| parking.is_due().then(|| parking.ready());
+        // Another thread may have swept while this one waited.
+        let Some(ready) = self.with_device(device, |device, _| ready_if_due(&device.space.parking)) else { return };
+        let started = Instant::now();
+        self.sweep(Urgency::Optional);
+        self.with_device(device, |device, shared| {
+            device.space.parking.judge_sweep(started.elapsed(), ready);
+            if !device.space.parking.is_open() {
+                device.space.unpark(shared, |_| true);
+            }
+        });
+    }
+
     fn await_fence(&self, device: u32) -> bool {
         let Some(fence) = self.with_device(device, |device, _| device.pending_fence()) else { return false };
         fence.wait();
-        self.with_device(device, Device::trim);
+        self.trim_now(device);
         fence.passed()
     }
 
     fn register(&self, request: &Request, placement: Placement, payload: P, started: Instant) -> Arc<Allocation<P>> {
-        let (Placement { base, unit, .. }, footprint) = (placement, footprint(request.size, self.options.padding));
-        let allocation = Arc::new(Allocation::new(request, footprint, placement, payload));
+        let Placement { base, footprint, unit, .. } = placement;
+        let allocation = Arc::new(Allocation::new(request, placement, payload));
         let index = self.directory.zone(unit.zone).class.header_index(base);
         let mut state = self.state.lock();
         let forgotten = self.lend(&mut state, request.device, |device, shared| {

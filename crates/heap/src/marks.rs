@@ -1,25 +1,29 @@
 //! What a sweep found: one byte for each unit of addresses, set if some word points into it.
 
 use capsan_capability::tag::{ZONE_COUNT, ZONE_SHIFT};
+use rustc_hash::FxHashSet;
 
-use crate::geometry::{Class, Unit, ZONE_BYTES};
+use crate::geometry::{Class, PAGE, Unit, ZONE_BYTES};
 
 /// The result of a scan, in a form that a kernel can fill as well as the host.
 #[derive(Debug)]
 pub struct Marks {
     layout: [u64; ZONE_COUNT],
     named: Vec<u8>,
+    /// The pages at which parked views start and end. The driver's own records name them, and no object reaches them.
+    edges: FxHashSet<u64>,
 }
 
 impl Marks {
-    pub(crate) fn new(zones: impl Iterator<Item = (u32, Class)>) -> Self {
+    pub(crate) fn new(zones: impl Iterator<Item = (u32, Class)>, parked: impl Iterator<Item = (u64, u64)>) -> Self {
         let mut layout = [0; ZONE_COUNT];
         let mut units = 0;
         for (zone, class) in zones {
             layout[zone as usize] = units << 8 | u64::from(class.unit_shift);
             units += class.units();
         }
-        Self { layout, named: vec![0; units as usize] }
+        let edges: Vec<_> = parked.flat_map(|(start, bytes)| [start / PAGE, (start + bytes) / PAGE]).collect();
+        Self { layout, named: vec![0; units as usize], edges: FxHashSet::from_iter(edges) }
     }
 
     /// Records a word that may be a pointer. This neither allocates nor locks.
@@ -27,6 +31,7 @@ impl Marks {
     pub fn note(&mut self, word: u64) {
         if let Some(&entry) = self.layout.get((word >> ZONE_SHIFT) as usize)
             && entry != 0
+            && !((word + 1) % PAGE <= 1 && self.edges.contains(&((word + 1) / PAGE)))
         {
             self.named[((entry >> 8) + ((word % ZONE_BYTES) >> (entry & 0xff))) as usize] = 1;
         }

@@ -28,6 +28,15 @@ pub struct Write {
     pub headers: Vec<Capability>,
 }
 
+/// Why a sweep is made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Urgency {
+    /// Addresses have run out.
+    Needed,
+    /// It only saves mappings, so it is not worth a long wait for the device.
+    Optional,
+}
+
 /// A point in the device's queued work.
 pub trait Fence: Send + Sync {
     /// Whether the work before it has ended. This does not block.
@@ -57,5 +66,5 @@ pub trait Memory: Send + Sync {
     /// Stores headers, and returns when that is done. False means that the device has no context, so they must wait.
     fn write(&self, device: u32, writes: &[Write]) -> Result<bool, Error>;
     /// Shows `marks` every word that the program could still use as a pointer. False means that it could not.
-    fn scan(&self, marks: &mut Marks) -> bool;
+    fn scan(&self, marks: &mut Marks, urgency: Urgency) -> bool;
 }

@@ -35,9 +35,9 @@ impl<T> Quarantine<T> {
         self.remove(0)
     }
 
-    /// Takes out the oldest item of exactly this size.
+    /// Takes out the newest item of exactly this size, so that a steady program settles on the same few.
     pub fn take(&mut self, bytes: u64) -> Option<T> {
-        self.remove(self.items.iter().position(|item| item.0 == bytes)?)
+        self.remove(self.items.iter().rposition(|item| item.0 == bytes)?)
     }
 
     /// Takes out everything, as is due before reporting that memory has run out.

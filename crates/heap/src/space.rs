@@ -1,17 +1,21 @@
 //! One device's addresses: its zones, the views in them, and their headers.
 //!
-//! A unit goes from *unused* to *mapped* to *retired*, and only a sweep, or force, makes it unused again.
+//! A unit goes from *unused* to *mapped* to *retired*, and only a sweep, or force, makes it unused again. A retired
+//! unit may stay mapped, in the [`Parking`].
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use capsan_capability::tag::{ZONE_SHIFT, Zone};
+use rustc_hash::FxHashMap;
 
 use crate::directory::Directory;
-use crate::geometry::{Class, PAGE, Unit, ZONE_BYTES};
+use crate::geometry::{Class, NURSERY_BYTES, PAGE, Unit, ZONE_BYTES};
 use crate::headers::HeaderPage;
 use crate::memory::{Error, Handle, Memory};
+use crate::parking::{Parked, Parking, Ticket};
+use crate::zone::OwnedZone;
 use crate::{Marks, Options, Statistics};
 
 /// The zones that a process leaves free.
@@ -36,6 +40,8 @@ pub(crate) struct Shared<'a, P> {
 pub(crate) enum Shortage {
     /// The class has only retired units left.
     Retired(Class),
+    /// A sweep would make enough parked views ready to be worth its cost.
+    Due,
     Other(Error),
 }
 
@@ -50,36 +56,23 @@ pub(crate) struct Space<P> {
     /// The device and the peers that may reach its memory.
     pub accessors: Vec<u32>,
     pub pages: Vec<HeaderPage<P>>,
+    pub parking: Parking,
     zones: Vec<OwnedZone>,
-    views: BTreeMap<Unit, View>,
+    views: FxHashMap<Unit, View>,
 }
 
-struct OwnedZone {
-    number: u32,
-    class: Class,
-    turns: u64,
-    /// Turns taken, over all laps.
-    cursor: u64,
-    /// How many groups have their headers mapped. They are the lowest.
-    groups: usize,
-    retired: u64,
-    /// A whole lap found no unit.
-    exhausted: bool,
-    /// How many retired units may be issued with no sweep.
-    forced_credit: u64,
-    /// A sweep has given units back.
-    swept: bool,
-}
-
+#[derive(Clone, Copy)]
 struct View {
     bytes: u64,
     /// Its allocations, plus one while more may be added.
     holders: u32,
+    ticket: Option<Ticket>,
 }
 
 impl<P> Space<P> {
     pub fn new(device: u32) -> Self {
-        Self { device, accessors: vec![device], pages: Vec::new(), zones: Vec::new(), views: BTreeMap::new() }
+        let (pages, parking, zones, views) = Default::default();
+        Self { device, accessors: vec![device], pages, parking, zones, views }
     }
 
     /// Maps physical memory at new addresses, and returns the first. The view has one holder.
@@ -89,34 +82,78 @@ impl<P> Space<P> {
         class: Class,
         pieces: &[(Handle, u64)],
     ) -> Result<(Unit, u64), Shortage> {
-        let unit = self.find_unit(shared, class)?;
-        let class = shared.directory.zone(unit.zone).class;
-        let bytes = pieces.iter().map(|piece| piece.1).sum();
-        let start = class.start_of(unit) + class.lead(bytes);
-        self.map_pieces(shared.memory, start, pieces)?;
-        self.page_of(shared.directory, unit).set_taken(class.headers_of(unit), true);
-        self.views.insert(unit, View { bytes, holders: 1 });
-        shared.totals.views += 1;
-        Ok((unit, start))
+        self.map_new(shared, class, pieces, None)
+    }
+
+    /// The same for memory that will be wanted again. No object may lie at either edge of the view.
+    pub fn map_recurring(
+        &mut self,
+        shared: &mut Shared<P>,
+        class: Class,
+        handle: Handle,
+        bytes: u64,
+    ) -> Result<(Unit, u64), Shortage> {
+        if !self.parks(shared) {
+            return self.map(shared, class, &[(handle, bytes)]);
+        }
+        let directory = shared.directory;
+        let has_headers =
+            |unit: Unit| self.pages[directory.page_of(unit)].is_free(directory.zone(unit.zone).class.headers_of(unit));
+        match self.parking.take(handle, bytes, class, has_headers) {
+            (ticket, Some(unit)) => {
+                self.zone_mut(unit.zone).parked[unit.number as usize] = false;
+                directory.zone(unit.zone).set_retired(unit.number, false);
+                shared.totals.swept_reuse += 1;
+                Ok(self.open_view(directory, unit, View { bytes, holders: 1, ticket: Some(ticket) }))
+            }
+            _ if self.parking.is_due() => Err(Shortage::Due),
+            (ticket, None) => self.map_new(shared, class, &[(handle, bytes)], Some(ticket)),
+        }
+    }
+
+    /// Whether views are parked. Their page tables are memory that is kept for reuse, so they need a quarantine.
+    pub fn parks(&self, shared: &Shared<P>) -> bool {
+        shared.options.sweep && shared.options.quarantine_bytes >= NURSERY_BYTES && self.parking.is_open()
+    }
+
+    /// Gives physical memory back to the driver.
+    pub fn release(&mut self, shared: &Shared<P>, handle: Handle) {
+        let parked = self.parking.close_lots_of(handle);
+        self.unmap_parked(shared, parked);
+        shared.memory.release(handle);
+    }
+
+    /// Unmaps the chosen parked views, and returns whether there were any.
+    pub fn unpark(&mut self, shared: &Shared<P>, chosen: impl Fn(Parked) -> bool) -> bool {
+        let parked = self.parking.take_where(chosen);
+        let any = !parked.is_empty();
+        self.unmap_parked(shared, parked);
+        any
     }
 
     pub fn hold(&mut self, unit: Unit) {
         self.views.entry(unit).and_modify(|view| view.holders += 1);
     }
 
-    /// Drops one holder. The last unmaps the view and retires its addresses.
+    /// Drops one holder. The last retires the view's addresses, and parks or unmaps it.
     pub fn let_go(&mut self, shared: &Shared<P>, unit: Unit) {
         let Some(view) = self.views.get_mut(&unit) else { return };
         view.holders -= 1;
         if view.holders > 0 {
             return;
         }
-        let (index, bytes) = (shared.directory.zone(unit.zone), view.bytes);
+        let (index, View { bytes, ticket, .. }) = (shared.directory.zone(unit.zone), *view);
         self.views.remove(&unit);
-        shared.memory.unmap(index.class.start_of(unit) + index.class.lead(bytes), bytes);
         self.page_of(shared.directory, unit).set_taken(index.class.headers_of(unit), false);
         index.set_retired(unit.number, true);
-        self.zone_mut(unit.zone).retired += 1;
+        let evicted = ticket.and_then(|_| self.parking.make_room());
+        self.unmap_parked(shared, evicted);
+        if ticket.is_some_and(|ticket| self.parking.park(ticket, unit)) {
+            self.zone_mut(unit.zone).parked[unit.number as usize] = true;
+        } else {
+            shared.memory.unmap(index.class.mapping_of(unit, bytes), bytes);
+            self.zone_mut(unit.zone).retired += 1;
+        }
     }
 
     pub fn view_count(&self) -> usize {
@@ -124,18 +161,19 @@ impl<P> Space<P> {
     }
 
     pub fn page_of(&mut self, directory: &Directory<P>, unit: Unit) -> &mut HeaderPage<P> {
-        let zone = directory.zone(unit.zone);
-        let entries = zone.groups[zone.class.group_of(unit.number)].get().expect("units come only from open groups");
-        &mut self.pages[entries.number]
+        &mut self.pages[directory.page_of(unit)]
     }
 
     /// Every mapping, those of headers included, as its start and size.
     pub fn mappings<'a>(&'a self, directory: &'a Directory<P>) -> impl Iterator<Item = (u64, u64)> + 'a {
         let anchors = self.zones.iter().flat_map(|zone| (0..zone.groups).map(|group| (zone.anchor(group), PAGE)));
-        anchors.chain(self.views.iter().map(|(&unit, view)| {
-            let class = directory.zone(unit.zone).class;
-            (class.start_of(unit) + class.lead(view.bytes), view.bytes)
-        }))
+        let open = self.views.iter().map(|(&unit, view)| directory.mapping(unit, view.bytes));
+        anchors.chain(open).chain(self.parked(directory))
+    }
+
+    /// Those of them that are parked.
+    pub fn parked<'a>(&'a self, directory: &'a Directory<P>) -> impl Iterator<Item = (u64, u64)> + 'a {
+        self.parking.views().map(|view| directory.mapping(view.unit, view.bytes))
     }
 
     /// Each zone's number and class.
@@ -157,28 +195,74 @@ impl<P> Space<P> {
         })
     }
 
-    /// Makes unused each candidate that is still retired and that nothing names.
-    pub fn release(&mut self, directory: &Directory<P>, candidates: &BTreeSet<Unit>, marks: &Marks) {
+    /// The unmapped units that a sweep may give back. One that is retired later may be named from memory already passed.
+    pub fn begin_sweep(&mut self, directory: &Directory<P>) -> Vec<Unit> {
+        self.parking.begin_sweep();
+        // A dead header holds its address, and a device may keep its memory where a scan of the host finds it.
+        self.pages.iter_mut().for_each(HeaderPage::wipe_dead);
+        let mut candidates = Vec::new();
+        for zone in &self.zones {
+            let unmapped = directory.zone(zone.number).retired_units().filter(|&unit| !zone.parked[unit as usize]);
+            candidates.extend(unmapped.map(|number| Unit { zone: zone.number, number }));
+        }
+        candidates
+    }
+
+    /// Makes usable each candidate and parked view that nothing names.
+    pub fn end_sweep(&mut self, shared: &Shared<P>, candidates: &[Unit], marks: &Marks) {
+        for &unit in candidates.iter().filter(|&&unit| !marks.names(unit)) {
+            shared.directory.zone(unit.zone).set_retired(unit.number, false);
+            let zone = self.zone_mut(unit.zone);
+            zone.retired -= 1;
+            zone.swept = true;
+        }
         for zone in &mut self.zones {
-            let index = directory.zone(zone.number);
-            let bound = |number| Unit { zone: zone.number, number };
-            for &unit in candidates.range(bound(0)..=bound(u32::MAX)) {
-                if index.is_retired(unit.number) && !marks.names(unit) {
-                    index.set_retired(unit.number, false);
-                    zone.retired -= 1;
-                    zone.swept = true;
-                }
-            }
             zone.exhausted = false;
             zone.forced_credit = 0;
         }
+        let named = self.parking.end_sweep(|unit| marks.names(unit));
+        self.unmap_parked(shared, named);
     }
 
     /// Lets a quarter of a class's retired units be issued with no proof, before another sweep is tried.
-    pub fn force(&mut self, class: Class) {
+    pub fn force(&mut self, shared: &Shared<P>, class: Class) {
+        self.unpark(shared, |view| shared.directory.zone(view.unit.zone).class == class);
         for zone in self.zones.iter_mut().filter(|zone| zone.class == class) {
             zone.forced_credit = zone.retired.div_ceil(4);
             zone.exhausted = false;
+        }
+    }
+
+    fn map_new(
+        &mut self,
+        shared: &mut Shared<P>,
+        class: Class,
+        pieces: &[(Handle, u64)],
+        ticket: Option<Ticket>,
+    ) -> Result<(Unit, u64), Shortage> {
+        let unit = self.find_unit(shared, class)?;
+        let (start, bytes) = shared.directory.mapping(unit, pieces.iter().map(|piece| piece.1).sum());
+        self.map_pieces(shared.memory, start, pieces)?;
+        shared.totals.views += 1;
+        Ok(self.open_view(shared.directory, unit, View { bytes, holders: 1, ticket }))
+    }
+
+    fn open_view(&mut self, directory: &Directory<P>, unit: Unit, view: View) -> (Unit, u64) {
+        let class = directory.zone(unit.zone).class;
+        self.page_of(directory, unit).set_taken(class.headers_of(unit), true);
+        self.views.insert(unit, view);
+        (unit, class.mapping_of(unit, view.bytes))
+    }
+
+    fn unmap_parked(&mut self, shared: &Shared<P>, views: impl IntoIterator<Item = Parked>) {
+        for Parked { unit, bytes, is_ready } in views {
+            shared.memory.unmap(shared.directory.mapping(unit, bytes).0, bytes);
+            shared.directory.zone(unit.zone).set_retired(unit.number, !is_ready);
+            let zone = self.zone_mut(unit.zone);
+            zone.parked[unit.number as usize] = false;
+            zone.retired += u64::from(!is_ready);
+            zone.swept |= is_ready;
+            zone.exhausted &= !is_ready;
         }
     }
 
@@ -196,7 +280,12 @@ impl<P> Space<P> {
             if let Some(unit) = self.next_unit_of(shared, class)? {
                 return Ok(unit);
             }
-            if self.zones.iter().any(|zone| zone.class == class && zone.retired > 0) {
+            let is_of_class = |view: Parked| shared.directory.zone(view.unit.zone).class == class;
+            if self.unpark(shared, |view| view.is_ready && is_of_class(view)) {
+                return self.find_unit(shared, class);
+            }
+            let any_retired = self.zones.iter().any(|zone| zone.class == class && zone.retired > 0);
+            if any_retired || self.parking.views().any(is_of_class) {
                 return Err(Shortage::Retired(class));
             }
         }
@@ -252,7 +341,7 @@ impl<P> Space<P> {
             let free = self.page_of(shared.directory, unit).is_free(class.headers_of(unit));
             let zone = &mut self.zones[position];
             zone.cursor += 1;
-            if !free {
+            if !free || zone.parked[unit.number as usize] {
                 continue;
             }
             if !index.is_retired(unit.number) {
@@ -316,25 +405,5 @@ impl<P> Space<P> {
 
     fn zone_mut(&mut self, number: u32) -> &mut OwnedZone {
         self.zones.iter_mut().find(|zone| zone.number == number).expect("a view is in a zone of its own device")
-    }
-}
-
-impl OwnedZone {
-    fn new(number: u32, class: Class, turns: u64) -> Self {
-        Self {
-            number,
-            class,
-            turns,
-            cursor: 0,
-            groups: 0,
-            retired: 0,
-            exhausted: false,
-            forced_credit: 0,
-            swept: false,
-        }
-    }
-
-    fn anchor(&self, group: usize) -> u64 {
-        (u64::from(self.number) << ZONE_SHIFT) + ((group as u64) << self.class.anchor_shift())
     }
 }

@@ -1,6 +1,7 @@
 //! The executable and the shared libraries of this process.
 
 use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -11,7 +12,9 @@ pub struct Binary {
     pub path: PathBuf,
     /// What was added to its addresses.
     pub bias: usize,
-    /// Whether the address is in a segment that cannot be written.
+    /// The segment that holds the address.
+    pub segment: Range<u64>,
+    /// Whether that cannot be written.
     pub read_only: bool,
     /// Its notes, among which is the linker's hash of its contents.
     notes: Vec<u8>,
@@ -74,6 +77,7 @@ unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, search: *mut
     search.found = Some(Binary {
         path: Path::new(OsStr::from_bytes(name.to_bytes())).to_owned(),
         bias,
+        segment: info.dlpi_addr + holder.p_vaddr..info.dlpi_addr + holder.p_vaddr + holder.p_memsz,
         read_only: holder.p_flags & libc::PF_W == 0,
         notes: notes.copied().collect(),
     });

@@ -3,6 +3,7 @@
 use crate::context::{Context, current, drain};
 use crate::hardware::SETTINGS;
 use crate::memory::{self, Allocation, Allocator, Backing, Block, Description, Extent, Grants, Kind, Region};
+use crate::prices::Price;
 use crate::state::state;
 use crate::{Result, valid};
 use capsan_cuda_abi::*;
@@ -33,6 +34,7 @@ pub(super) fn take(allocator: &Arc<Allocator>, len: usize, context: &Context) ->
 fn allocate(address: Ptr<u64>, len: usize, kind: Kind, flags: u32) -> Result {
     let context = current_outside_capture()?;
     valid(len > 0 && !address.is_null())?;
+    let _price = Price::of_large(len as u64);
     let allocator = match kind {
         Kind::Managed => &context.managed_memory,
         Kind::Pinned => &context.pinned_memory,

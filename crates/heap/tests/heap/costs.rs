@@ -37,9 +37,9 @@ fn a_recurring_small_size_shares_its_mappings() {
 }
 
 #[test]
-fn a_recurring_middling_size_costs_an_eighth_of_a_mapping() {
+fn a_recurring_middling_size_costs_an_eighth_of_a_mapping_that_is_then_parked() {
     for size in [MIB / 2, MIB] {
-        assert!(recurring(size) < 8.5);
+        assert!(recurring(size) < 5.3);
     }
 }
 

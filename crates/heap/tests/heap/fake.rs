@@ -6,7 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use capsan_capability::Capability;
 use capsan_capability::tag::{HEADER_BYTES, Zone, zone_of};
-use capsan_heap::{Allocation, Error, Fence, Handle, Heap, Hold, Marks, Memory, Options, PAGE, Request, Write};
+use capsan_heap::{
+    Allocation, Error, Fence, Handle, Heap, Hold, Marks, Memory, Options, PAGE, Request, Urgency, Write,
+};
 use parking_lot::Mutex;
 
 pub const MIB: u64 = 1 << 20;
@@ -23,9 +25,12 @@ pub struct Machine {
     pub refused_zones: BTreeSet<usize>,
     /// The words that a scan finds.
     pub roots: Vec<u64>,
+    /// Whether scans fail, as they do while a kernel never ends.
+    pub is_busy: bool,
     pub used: u64,
     pub microseconds: u64,
     pub writes: u64,
+    pub scans: u64,
     reserved: BTreeSet<usize>,
     sizes: HashMap<Handle, u64>,
     created: u64,
@@ -58,6 +63,10 @@ impl Machine {
         }
         let place = self.translate(device, zone.header_address(pointer)).expect("headers are always loadable");
         self.headers.get(&place).copied().filter(|header| zone.same_slot(header.base, pointer))
+    }
+
+    pub fn mapping_count(&self) -> usize {
+        self.mappings.len()
     }
 
     fn whole_mappings(&self, address: u64, bytes: u64) -> Vec<u64> {
@@ -140,11 +149,16 @@ impl Memory for Fake {
         Ok(true)
     }
 
-    fn scan(&self, marks: &mut Marks) -> bool {
-        let machine = self.0.lock();
+    fn scan(&self, marks: &mut Marks, _urgency: Urgency) -> bool {
+        let mut machine = self.0.lock();
+        machine.scans += 1;
+        // A driver keeps its records in host memory.
+        for (&start, mapping) in &machine.mappings {
+            [start, start + mapping.bytes - 1, start + mapping.bytes].into_iter().for_each(|word| marks.note(word));
+        }
         let headers = machine.headers.values().map(|header| &header.base);
         machine.roots.iter().chain(headers).for_each(|&word| marks.note(word));
-        true
+        !machine.is_busy
     }
 }
 

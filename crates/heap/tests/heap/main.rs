@@ -4,3 +4,4 @@ mod costs;
 mod fake;
 mod lifetimes;
 mod model;
+mod ordered;

@@ -1,17 +1,22 @@
 //! Random programs, run on the heap and on a list of blocks.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use arbtest::arbitrary::{Result, Unstructured};
 use capsan_capability::extent;
-use capsan_heap::{ALIGNMENT, Error, Fence, Handle, Options, PAGE, Resolved};
+use capsan_heap::{ALIGNMENT, Error, Fence, Handle, Options, PAGE, Request, Resolved};
 
 use crate::fake::*;
+
+const QUEUES: [Option<u64>; 4] = [None, None, Some(1), Some(2)];
 
 #[derive(Default)]
 struct Model {
     live: Vec<Block>,
-    held: Vec<(Block, Arc<Gate>)>,
+    queues: HashMap<u64, Option<u64>>,
+    /// Each with the queue that may have its memory at once.
+    held: Vec<(Block, Arc<Gate>, Option<u64>)>,
     /// Freed blocks that the program still points to.
     stale: Vec<Block>,
 }
@@ -22,15 +27,18 @@ impl Model {
             0..=6 => {
                 let scale = 1u64 << *random.choose(&[0, 4, 9, 10, 11, 12, 13, 15, 17, 19, 20, 21, 23])?;
                 let size = if random.arbitrary()? { scale } else { random.int_in_range(1..=2 * scale)? };
-                match heap.allocate(request(size), ()) {
-                    Ok(block) => self.admit(heap, block, size),
+                let queue = *random.choose(&QUEUES)?;
+                match heap.allocate(Request { queue, ..request(size) }, ()) {
+                    Ok(block) => self.admit(heap, block, size, queue),
                     Err(error) => assert!(error == Error::NoAddresses || heap.reclaimable(0) < 40 * MIB),
                 }
             }
             7..=12 if !self.live.is_empty() => {
                 let block = self.live.swap_remove(random.choose_index(self.live.len())?);
-                if random.ratio(1, 4)? {
-                    self.held.push((block.clone(), free_behind_gate(heap, &block, None)));
+                // A free comes after its allocation, and so after the work that its queue had then.
+                let queue = self.queues[&block.base()];
+                if queue.is_some() || random.ratio(1, 4)? {
+                    self.held.push((block.clone(), free_behind_gate(heap, &block, queue), queue));
                 } else {
                     free(heap, &block);
                 }
@@ -40,25 +48,28 @@ impl Model {
                     self.stale.push(block);
                 }
             }
-            13 => self.held.iter().for_each(|(_, gate)| gate.wait()),
+            13 => self.held.iter().for_each(|(_, gate, _)| gate.wait()),
             14 => _ = heap.trim(0),
             _ => self.compare(heap, random.int_in_range(0..=1 << 44)?),
         }
         Ok(())
     }
 
-    fn admit(&mut self, heap: &TestHeap, block: Block, size: u64) {
+    fn admit(&mut self, heap: &TestHeap, block: Block, size: u64, queue: Option<u64>) {
         assert_eq!(block.size(), size);
         assert!(block.base().is_multiple_of(ALIGNMENT));
-        self.held.retain(|(_, gate)| !gate.passed());
+        self.held.retain(|(_, gate, _)| !gate.passed());
         let [front, back] = block.gaps();
         let claimed = extents(heap, front.start, back.end);
-        for other in self.live.iter().chain(self.held.iter().map(|held| &held.0)) {
+        let is_unordered =
+            |held: &&(Block, _, Option<u64>)| queue.is_none() || (held.2, held.0.size()) != (queue, size);
+        for other in self.live.iter().chain(self.held.iter().filter(is_unordered).map(|held| &held.0)) {
             let [front, back] = other.gaps();
             for theirs in extents(heap, front.start, back.end) {
                 assert!(claimed.iter().all(|ours| ours.0 != theirs.0 || ours.2 <= theirs.1 || theirs.2 <= ours.1));
             }
         }
+        self.queues.insert(block.base(), queue);
         self.live.push(block);
     }
 
@@ -75,7 +86,7 @@ impl Model {
         heap.poll(0);
         for block in self.stale.iter().filter(|_| heap.statistics().forced_reuse == 0) {
             assert!(matches!(heap.resolve(block.base()), Resolved::Freed(_) | Resolved::Forgotten));
-            if self.held.iter().all(|(_, gate)| gate.passed()) {
+            if self.held.iter().all(|(_, gate, _)| gate.passed()) {
                 assert!(header(heap, 0, block.base()).is_none_or(|header| header.has(extent::DEAD)));
             }
         }
@@ -109,8 +120,8 @@ fn the_heap_agrees_with_a_list_of_blocks() {
                 ..Options::default()
             });
             heap.memory().0.lock().capacity = (seed % 4 == 0).then_some(48 * MIB);
-            for size in [3000, 40_000, MIB].repeat(seed as usize % 5 / 3 * 80) {
-                free(&heap, &allocate(&heap, size));
+            for size in [3000, 40_000, MIB, 2 * MIB].repeat(seed as usize % 5 / 3 * 80) {
+                free(&heap, &heap.allocate(Request { queue: Some(1), ..request(size) }, ()).unwrap());
             }
             let mut model = Model::default();
             while !random.is_empty() {

@@ -63,12 +63,16 @@ pub fn before_unchecked(heap: &Heap) {
 /// Checks the canaries of an allocation that is about to be retired, now or as part of the hold that this returns.
 pub fn take_last_look(heap: &Heap, allocation: &Arc<Allocation>, mut hold: Option<Hold>) -> Option<Hold> {
     if IN_USE.load(Ordering::SeqCst) && WATCH.lock().armed.remove(&allocation.base()).is_some() {
-        if let Some(Hold { fence: users, .. }) = hold {
-            let fence = Arc::new(LastLook { users, allocation: Mutex::new(Some(Arc::clone(allocation))) });
-            hold = Some(Hold { fence, queue: None });
-        } else {
-            inspect(heap, allocation);
-            report_found();
+        match hold {
+            Some(_) if watched(allocation).next().is_none() => {}
+            Some(Hold { fence: users, .. }) => {
+                let fence = Arc::new(LastLook { users, allocation: Mutex::new(Some(Arc::clone(allocation))) });
+                hold = Some(Hold { fence, queue: None });
+            }
+            None => {
+                inspect(heap, allocation);
+                report_found();
+            }
         }
     }
     hold

@@ -6,10 +6,12 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::AtomicU8;
 
 use capsan_heap::Marks;
 
 use super::stop::with_threads_stopped;
+use crate::loaded::Binary;
 
 /// The bits of a `pagemap` entry for a page that is in memory or in swap.
 const TOUCHED: u64 = 3 << 62;
@@ -38,6 +40,7 @@ pub fn scan(marks: &mut Marks, is_device: &dyn Fn(u64) -> bool) -> io::Result<()
         page_bytes: unsafe { libc::sysconf(libc::_SC_PAGESIZE) }.cast_unsigned(),
         words: vec![0; CHUNK_BYTES / 8],
     };
+    let own = own_statics(reader.page_bytes);
     // The program's frames on this thread may keep pointers in registers that no callee has had to save.
     let mut registers = std::mem::MaybeUninit::<libc::ucontext_t>::zeroed();
     // SAFETY: the context is only written, and never resumed.
@@ -47,7 +50,8 @@ pub fn scan(marks: &mut Marks, is_device: &dyn Fn(u64) -> bool) -> io::Result<()
         let length = read_all(&mut maps, &mut text)?;
         let ranges = text[..length].split(|&byte| byte == b'\n').filter_map(may_hold_pointers);
         for range in ranges.filter(|range| !is_device(range.start)) {
-            reader.touched_pages(range, &mut entries, marks)?;
+            reader.touched_pages(range.start..range.end.min(own.start), &mut entries, marks)?;
+            reader.touched_pages(range.start.max(own.end)..range.end, &mut entries, marks)?;
         }
         Ok(())
     });
@@ -83,6 +87,14 @@ impl Reader {
             range.start += (read as u64).max(self.page_bytes);
         }
     }
+}
+
+/// The pages of this library's static data. The unused bytes of its logs hold stale pointers that no one can use.
+fn own_statics(page_bytes: u64) -> Range<u64> {
+    static ANY: AtomicU8 = AtomicU8::new(0);
+    let segment = Binary::at(ANY.as_ptr() as usize).map_or(0..0, |binary| binary.segment);
+    let start = segment.start.next_multiple_of(page_bytes);
+    start..start.max(segment.end / page_bytes * page_bytes)
 }
 
 fn read_all(file: &mut File, buffer: &mut [u8]) -> io::Result<usize> {

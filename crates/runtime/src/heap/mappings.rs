@@ -2,7 +2,7 @@
 
 use capsan_capability::tag::ZONE_SHIFT;
 use capsan_cuda_abi::*;
-use capsan_heap::{Error, Handle, Marks, Memory, PAGE, Write};
+use capsan_heap::{Error, Handle, Marks, Memory, PAGE, Urgency, Write};
 
 use super::{on_device, sweep};
 use crate::driver::{self, Status};
@@ -104,8 +104,8 @@ impl Memory for Mappings {
         }
     }
 
-    fn scan(&self, marks: &mut Marks) -> bool {
-        sweep::scan(marks).is_ok()
+    fn scan(&self, marks: &mut Marks, urgency: Urgency) -> bool {
+        sweep::scan(marks, urgency).is_ok()
     }
 }
 

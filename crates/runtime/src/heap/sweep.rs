@@ -11,7 +11,7 @@ use std::time::Duration;
 use capsan_capability::device::{self, MallocEntry};
 use capsan_capability::extent;
 use capsan_cuda_abi::*;
-use capsan_heap::Marks;
+use capsan_heap::{Marks, Urgency};
 use parking_lot::Mutex;
 
 use super::{Heap, host_scan, is_unswept};
@@ -21,6 +21,8 @@ use crate::{graph, memory, wait};
 
 /// How long kernels get to finish. One may be waiting for the very thread that sweeps.
 const PATIENCE: Duration = Duration::from_secs(20);
+/// The same for a sweep that only saves time. A device with more work than this hides what mapping costs anyway.
+const SHORT_PATIENCE: Duration = Duration::from_millis(100);
 /// The most that one warp scans at a time.
 const PIECE: u64 = 64 << 10;
 /// How much of the device heap's map is read at a time. The map's size is a power of two.
@@ -41,22 +43,22 @@ pub fn pause_for_sweep() {
 }
 
 /// Shows `marks` host memory, graphs and device memory. It fails if the devices cannot be brought to rest.
-pub fn scan(marks: &mut Marks) -> Status {
+pub fn scan(marks: &mut Marks, urgency: Urgency) -> Status {
     let heap = memory::heap().ok_or(CUresult::NOT_INITIALIZED)?;
     let _gate = GATE.lock();
     SWEEPING.store(true, Ordering::SeqCst);
-    let scanned = scan_everything(heap, marks);
+    let scanned = scan_everything(heap, marks, if urgency == Urgency::Needed { PATIENCE } else { SHORT_PATIENCE });
     SWEEPING.store(false, Ordering::SeqCst);
     scanned
 }
 
-fn scan_everything(heap: &Heap, marks: &mut Marks) -> Status {
-    come_to_rest()?;
+fn scan_everything(heap: &Heap, marks: &mut Marks, patience: Duration) -> Status {
+    come_to_rest(patience)?;
     if !is_unswept("host") {
         host_scan::scan(marks, &|address| heap.owns(address)).map_err(|_| CUresult::OPERATING_SYSTEM)?;
     }
     // A call that was past the gate may have queued more.
-    come_to_rest()?;
+    come_to_rest(patience)?;
     graph::argument_words(&mut |word| marks.note(word));
     let live = heap.live();
     let mut foreign = memory::foreign_device_ranges();
@@ -81,13 +83,13 @@ fn scan_everything(heap: &Heap, marks: &mut Marks) -> Status {
     Ok(())
 }
 
-fn come_to_rest() -> Status {
+fn come_to_rest(patience: Duration) -> Status {
     for context in context::all() {
         if context::capturing() {
             return Err(CUresult::STREAM_CAPTURE_UNSUPPORTED);
         }
         let queued = context.timeline.snapshot();
-        wait::for_context_within(&context, PATIENCE);
+        wait::for_context_within(&context, patience);
         if !queued.is_complete() {
             return Err(CUresult::NOT_READY);
         }

@@ -3,35 +3,23 @@
 //! The padding is all at the end, so that the program's pointer is the driver's: pinned memory keeps its page
 //! alignment, and every call that takes the start of an allocation still accepts it.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use capsan_capability::{Capability, Permissions};
 use capsan_cuda_abi::*;
 use capsan_heap::{Error, PAGE, Request};
-use parking_lot::Mutex;
 
+use super::driver_pool::{count_pool_use, device_of};
 use super::object::{History, Moment, Object, Origin, Range};
 use super::table::{self, Found, MARGIN};
 use super::{held, publish, with_room};
 use crate::context::{self, Context};
-use crate::driver::{self, Status};
+use crate::driver::Status;
 use crate::hook::{Call, Forward};
 use crate::{report, stream};
 
 /// The driver rounds every pitch up to this.
 const PITCH_ALIGNMENT: usize = 512;
-
-/// What capsan knows of one of the driver's pools.
-#[derive(Default)]
-struct Pool {
-    /// The device, if the heap may serve the pool: its memory is ordinary, unlimited and private to the process.
-    device: Option<CUdevice>,
-    used: u64,
-    most_used: u64,
-}
-
-static POOLS: Mutex<BTreeMap<CUmemoryPool, Pool>> = Mutex::new(BTreeMap::new());
 
 hooks! { call, forward;
     cuMemAlloc_v2(pointer: *mut CUdeviceptr, size: usize) => give(pointer.as_mut(), size, forward, |context| plain(call, context, size));
@@ -54,15 +42,6 @@ hooks! { call, forward;
         pointer: *mut CUdeviceptr, size: usize, pool: CUmemoryPool, stream: CUstream,
     ) => ordered(call, pointer, size, Some(pool), call.stream(stream), forward);
 
-    cuMemPoolCreate(pool: *mut CUmemoryPool, properties: *const CUmemPoolProps)
-        => forward().map(|()| pool_created(*pool, &*properties));
-    cuMemPoolDestroy(pool: CUmemoryPool) => forward().map(|()| _ = POOLS.lock().remove(&pool));
-    cuMemPoolSetAccess(pool: CUmemoryPool, peers: *const CUmemAccessDesc, count: usize)
-        => forward().and_then(|()| (0..count).try_for_each(|index| share_pool(pool, &*peers.add(index))));
-    cuMemPoolGetAttribute(pool: CUmemoryPool, attribute: u32, value: *mut c_void)
-        => forward().map(|()| correct_usage(pool, attribute, value.cast()));
-    cuMemPoolSetAttribute(pool: CUmemoryPool, attribute: u32, value: *mut c_void)
-        => forward().map(|()| reset_usage(pool, attribute));
     // This needs only the retry that every hooked call gets when memory runs out.
     cuMemCreate(handle: *mut u64, size: usize, properties: *const CUmemAllocationProp, flags: u64) => forward();
 }
@@ -96,16 +75,6 @@ pub fn graph_allocation(base: u64, size: u64, capture: u64, moment: Moment) -> O
     edit.insert_part(&Object::Range(Arc::clone(&arena)), &allocation);
     edit.insert(&arena);
     Object::Range(allocation)
-}
-
-/// Keeps a pool's usage as the program expects it.
-pub fn count_pool_use(object: &Object, is_allocated: bool) {
-    if let Origin::Ordered(pool) = object.history().origin
-        && let Some(pool) = POOLS.lock().get_mut(&pool)
-    {
-        pool.used = if is_allocated { pool.used + object.size() } else { pool.used.saturating_sub(object.size()) };
-        pool.most_used = pool.most_used.max(pool.used);
-    }
 }
 
 /// Stores what `allocate` gives. A request that the driver refuses or treats specially goes to the driver.
@@ -225,56 +194,4 @@ fn history(call: Call, origin: Origin, context: &Context) -> History {
 
 fn address(pointer: *mut c_void) -> u64 {
     pointer as u64
-}
-
-fn device_of(pool: CUmemoryPool) -> Option<CUdevice> {
-    let is_default = |&device: &CUdevice| query!(cuDeviceGetDefaultMemPool(device)) == Ok(pool);
-    POOLS
-        .lock()
-        .entry(pool)
-        .or_insert_with(|| Pool { device: driver::devices().find(is_default), ..Pool::default() })
-        .device
-}
-
-fn pool_created(pool: CUmemoryPool, properties: &CUmemPoolProps) {
-    let CUmemPoolProps { allocType, handleTypes, location, maxSize, usage, .. } = *properties;
-    let is_ordinary = (allocType, handleTypes, location.type_, maxSize, usage)
-        == (CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEM_HANDLE_TYPE_NONE, CU_MEM_LOCATION_TYPE_DEVICE, 0, 0);
-    POOLS.lock().insert(pool, Pool { device: is_ordinary.then_some(location.id), ..Pool::default() });
-}
-
-/// Access is never withdrawn here, since the heap's other allocations on the device may need it.
-fn share_pool(pool: CUmemoryPool, peer: &CUmemAccessDesc) -> Status {
-    match device_of(pool) {
-        Some(owner)
-            if peer.flags != CU_MEM_ACCESS_FLAGS_PROT_NONE && peer.location.type_ == CU_MEM_LOCATION_TYPE_DEVICE =>
-        {
-            // The heap is opened with the first context.
-            let _ = context::current();
-            super::set_peer(owner, peer.location.id, true)
-        }
-        _ => Ok(()),
-    }
-}
-
-/// # Safety
-/// `value` is what the driver has just stored for `attribute`.
-unsafe fn correct_usage(pool: CUmemoryPool, attribute: u32, value: *mut u64) {
-    let Some(&Pool { used, most_used, .. }) = POOLS.lock().get(&pool) else { return };
-    // SAFETY: each of these attributes is 64 bits wide.
-    unsafe {
-        match attribute {
-            CU_MEMPOOL_ATTR_USED_MEM_CURRENT => *value = used,
-            CU_MEMPOOL_ATTR_USED_MEM_HIGH => *value = most_used,
-            CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT => *value = used.max(*value),
-            CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH => *value = most_used.max(*value),
-            _ => {}
-        }
-    }
-}
-
-fn reset_usage(pool: CUmemoryPool, attribute: u32) {
-    if let (CU_MEMPOOL_ATTR_USED_MEM_HIGH, Some(pool)) = (attribute, POOLS.lock().get_mut(&pool)) {
-        pool.most_used = pool.used;
-    }
 }

@@ -10,7 +10,7 @@ use capsan_order::Clock;
 
 use super::object::{Moment, Object, Origin};
 use super::table::{self, Found};
-use super::{allocate, held, uses};
+use super::{driver_pool, held, uses};
 use crate::driver::Status;
 use crate::fence::{Fence, Fences};
 use crate::hook::Forward;
@@ -96,7 +96,7 @@ fn free(call: &'static str, pointer: u64, way: Way, forward: impl Forward) -> St
     if !table::kill(&object, moment) {
         return bad(Kind::DoubleFree, Check::Lifetime, Some(&object));
     }
-    allocate::count_pool_use(&object, false);
+    driver_pool::count_pool_use(&object, false);
     match way {
         Way::InStream(stream) => in_stream(&object, stream),
         // The driver does not wait here. The program must have.
@@ -118,7 +118,8 @@ fn in_stream(object: &Object, stream: &Stream) -> Status {
     fences.reserve_exact(1);
     if let (Object::Heap(allocation), Some(heap)) = (object, super::heap()) {
         heap::kill_header(heap, allocation, stream.handle);
-        fences.push(stream.fence_for(object.size()));
+        // The stream itself will take recurring memory back, and needs no mark for that.
+        fences.push(stream.fence_for(if allocation.is_recurring() { 0 } else { object.size() }));
         heap::retire(heap, allocation, Some(Hold { fence: Fences::new(fences), queue }));
     } else {
         fences.push(stream.fence_for(object.size()));

@@ -5,6 +5,7 @@
 
 mod allocate;
 mod copy;
+mod driver_pool;
 mod free;
 mod held;
 mod mapping;
@@ -34,7 +35,8 @@ use crate::hook::Hook;
 use crate::wait;
 
 /// This module's entry points.
-pub const HOOKS: &[&[Hook]] = &[allocate::HOOKS, copy::HOOKS, free::HOOKS, mapping::HOOKS, query::HOOKS];
+pub const HOOKS: &[&[Hook]] =
+    &[allocate::HOOKS, copy::HOOKS, driver_pool::HOOKS, free::HOOKS, mapping::HOOKS, query::HOOKS];
 
 static HEAP: OnceLock<Result<Heap, TableReason>> = OnceLock::new();
 
