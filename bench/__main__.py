@@ -7,7 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from bench import machine_code, render
+from bench import allocation, machine_code, render
 from bench.measure import Machine
 from tests.support import ROOT, Capsan, Json, Nvcc
 
@@ -20,7 +20,7 @@ def main() -> None:
         "--size", choices=["small", "large"], action="append", help="default: both on a GPU, else small"
     )
     parser.add_argument(
-        "--only", metavar="GLOB", action="append", help="workloads by name, `overheads` or `machine-code`"
+        "--only", metavar="GLOB", action="append", help="workloads by name, `overheads`, `allocation` or `machine-code`"
     )
     parser.add_argument("--rounds", type=int, default=3, help="runs of each kind, whose median is taken")
     parser.add_argument("--steps", type=int, default=10, help="times that each run launches its kernels")
@@ -45,6 +45,8 @@ def main() -> None:
         results["kernels"] = list(machine_code.kernels(machine.capsan, nvcc))
     if wanted("overheads"):
         results["overheads"] = machine.overheads()
+    if wanted("allocation"):
+        results["allocation"] = list(allocation.rows(machine))
 
     options.out.mkdir(parents=True, exist_ok=True)
     (options.out / "results.json").write_text(json.dumps(results, indent=1))

@@ -40,14 +40,6 @@ int main() {
     // A batch is shorter than the driver's queue, so that no launch waits for the device.
     report("launch, repeated", 500, [&](int) { store<<<1, 32>>>(out, in, 0); });
     report("launch, new argument each time", 500, [&](int i) { store<<<1, 32>>>(out, in, i); });
-    report("malloc and free, 1 KiB", 20000, [](int) { cycle(1 << 10); });
-    report("malloc and free, 2 MiB", 500, [](int) { cycle(2 << 20); });
-    report("malloc and free, 64 MiB", 100, [](int) { cycle(64 << 20); });
-    report("stream-ordered malloc and free, 1 KiB", 500, [](int) {
-        void* buffer;
-        CHECK(cudaMallocAsync(&buffer, 1 << 10, 0));
-        CHECK(cudaFreeAsync(buffer, 0));
-    });
     int live = 0;
     for (int wanted : {1000, 1000000}) {
         for (void* kept; live < wanted; ++live) CHECK(cudaMalloc(&kept, 64));

@@ -35,7 +35,16 @@ def tables(results: Json) -> str:
             for name, pair in overheads.items()
         )
         parts.append(_table(["Host cost, microseconds", "Native", "Checked", "Added"], lines))
+    if allocation := results.get("allocation"):
+        headings = ["Allocate and free, microseconds", "Bytes", "Pairs", "Native", "Early", "Late", "Whole run"]
+        parts.append(_table(headings, map(_allocation, allocation)))
     return "\n\n".join(parts)
+
+
+def _allocation(row: Json) -> list[str]:
+    way = row["way"] + (f", {row['frames']} frames deeper" if row["frames"] else "")
+    times = [row["whole"][0], *(row[part][1] for part in ("early", "late", "whole"))]
+    return [way, f"{row['bytes']:,}", f"{row['pairs']:,}", *(f"{time:.2f}" for time in times)]
 
 
 def _summary(cost: str, rows: list[Json]) -> str:
