@@ -174,6 +174,10 @@ class Run:
         assert self.report, f"capsan wrote no report: {self}"
         return dict(self.report["coverage"])
 
+    @property
+    def caveats(self) -> dict[str, int]:
+        return {caveat["kind"]: caveat["count"] for caveat in self.coverage.get("caveats", [])}
+
     def assert_clean(self) -> None:
         """The program succeeded, every launch was checked, and nothing was found."""
         assert not self.findings, f"false alarm: {self}"

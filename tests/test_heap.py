@@ -26,10 +26,6 @@ def races(nvcc):
     return nvcc.build(TESTS / "heap" / "races.cu", CASES)
 
 
-def caveats(run):
-    return {caveat["kind"]: caveat["count"] for caveat in run.coverage["caveats"]}
-
-
 def occurrences(run):
     return sum(finding["count"] for finding in run.findings)
 
@@ -40,8 +36,8 @@ def test_stale_pointers_are_caught_after_thousands_of_wraps(capsan, sweep):
     assert sorted(run.stdout.split()) == ["device-heap", "disguised"], run
     assert (set(run.kinds), occurrences(run)) == ({"use-after-free"}, len(PLACES) - 1), run
     assert run.report["heaps"][0]["sweeps"] >= 2000
-    assert caveats(run)["swept-reuse"] > 10_000
-    assert "forced-reuse" not in caveats(run)
+    assert run.caveats["swept-reuse"] > 10_000
+    assert "forced-reuse" not in run.caveats
 
 
 def test_the_scan_of_the_device_and_graphs_finds_their_pointers_alone(capsan, sweep):
@@ -56,7 +52,7 @@ def test_without_the_sweep_they_are_missed_and_coverage_says_so(capsan, sweep):
     assert sorted(run.stdout.split()) == sorted([*PLACES, "disguised"]), run
     # A graph also remembers the generation of each argument.
     assert occurrences(run) <= 1, run
-    assert caveats(run)["forced-reuse"] > 0
+    assert run.caveats["forced-reuse"] > 0
 
 
 @pytest.mark.parametrize(
@@ -67,7 +63,7 @@ class TestRaces:
         run = capsan.run(races, "ordered", options=["--heap", heap], env=env)
         run.assert_clean()
         assert run.stdout == "0\n"
-        assert ("swept-reuse" in caveats(run)) == bool(env), run
+        assert ("swept-reuse" in run.caveats) == bool(env), run
 
     def test_every_stale_use_is_stopped_and_counted(self, capsan, races, heap, env):
         run = capsan.run(races, "stale", options=["--heap", heap], env=env)
@@ -139,7 +135,7 @@ def test_a_stale_pointer_is_caught_after_churn(capsan, program, options, env):
     run.assert_found("use-after-free", SOURCE)
     assert run.kinds == ["use-after-free"] * 2
     assert (SOURCE.name, line_of(SOURCE, "<- stored")) in places(run.findings[1]["frames"])
-    assert ("table-heap" in caveats(run)) == bool(options or env)
+    assert ("table-heap" in run.caveats) == bool(options or env)
 
 
 @pytest.mark.parametrize(("size", "rounds"), [(2 * MIB, 40_000), (5_000_000, 40_000), (MIB, 200_000)])
@@ -147,8 +143,8 @@ def test_a_recurring_size_reuses_its_mappings_and_is_still_checked(capsan, progr
     run = capsan.run(program, "recurring", size, rounds)
     assert run.kinds == ["use-after-free", "use-after-free", "out-of-bounds"], run
     assert run.findings[2]["object"]["size"] == size
-    assert caveats(run)["swept-reuse"] > 5000
-    assert "forced-reuse" not in caveats(run)
+    assert run.caveats["swept-reuse"] > 5000
+    assert "forced-reuse" not in run.caveats
 
 
 @pytest.mark.parametrize("heap", HEAPS)

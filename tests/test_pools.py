@@ -47,6 +47,7 @@ def linked_from(folder, *libraries):
         ("block_freed_twice", "double-free", "twice", None),
         ("freeing_the_parent_ends_its_blocks", "use-after-free", "store", None),
         ("block_is_long_gone", "out-of-bounds", "store", "temporary"),
+        ("stored_pointer_to_a_block_that_an_earlier_kernel_keeps", "use-after-free", "through", None),
         ("free_on_another_stream", "use-after-free", "store", None),
         ("scope_lasts_for_its_lifetime", "permission", "store", None),
         ("scope_cannot_regain_a_permission", "permission", "regained", None),
@@ -67,6 +68,13 @@ def test_declared(capsan, nvcc, scenario, kind, marker, name):
     assert name is None or name in run.stderr, run
     # Without capsan the declarations do nothing.
     assert capsan.native(program, scenario, "bug").status == 0
+
+
+def test_a_kernel_that_may_wait_keeps_freed_blocks_and_coverage_says_so(capsan, nvcc):
+    program = nvcc.build(DECLARED, INCLUDE)
+    run = capsan.run(program, "kernel_that_may_wait", "bug")
+    assert (run.findings, run.caveats) == ([], {"late-revocation": 2}), run
+    assert capsan.run(program, "stored_pointer_to_a_block_that_an_earlier_kernel_keeps", "ok").caveats == {}
 
 
 @pytest.mark.cpu

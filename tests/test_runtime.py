@@ -67,6 +67,8 @@ KINDS_OF_MEMORY = {
     "launch_with_attributes": ("out-of-bounds", "touch"),
     "tensor_map_too_large": ("out-of-bounds", "map_of"),
     "tensor_map_outlives_its_buffer": ("use-after-free", "store_tile"),
+    "stored_tensor_map_outlives_its_buffer": ("use-after-free", "store_tile"),
+    "constant_tensor_map_outlives_its_buffer": ("use-after-free", "store_tile"),
 }
 
 

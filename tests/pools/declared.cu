@@ -11,6 +11,7 @@ static bool bug;
 __global__ void store(int* data, int index) { data[index] = 1; }                   // <- store
 __global__ void load(const int* data, int* out) { *out = *data; }                  // <- load
 __global__ void store_through(int** table, int index) { table[0][index] = 1; }     // <- through
+__global__ void poll_through(int* volatile* table, int index) { table[0][index] = 1; }
 
 struct Record {
     int name[4];
@@ -126,6 +127,28 @@ SCENARIO(block_is_long_gone) {
     gate.open();
     OK(cudaFree(pool));
 }
+
+// Each kernel is still queued when the next block is freed, and keeps the blocks that it was launched with.
+template <class Kernel>
+static void free_between_queued_kernels(Kernel kernel) {
+    int *pool = device_ints(64), **table = reinterpret_cast<int**>(device_ints(6));
+    int* blocks[] = {pool + 8, pool + 16, pool + 24};
+    OK(cudaMemcpy(table, blocks, sizeof blocks, cudaMemcpyHostToDevice));
+    for (int* block : blocks) capsan_block_alloc(block, 16);
+    kernel<<<1, 1>>>(table, 0);
+    OK(cudaDeviceSynchronize());
+    Gate gate;
+    gate.close(nullptr);
+    for (int i = 0; i < 3; ++i) {
+        kernel<<<1, 1>>>(table + i - (bug && i == 2), 0);
+        capsan_block_free(blocks[i]);
+    }
+    gate.open();
+    OK(cudaDeviceSynchronize());
+}
+
+SCENARIO(stored_pointer_to_a_block_that_an_earlier_kernel_keeps) { free_between_queued_kernels(store_through); }
+SCENARIO(kernel_that_may_wait) { free_between_queued_kernels(poll_through); }
 
 SCENARIO(free_on_another_stream) {
     int* pool = device_ints(64);

@@ -40,7 +40,7 @@ __global__ void allocate(int** out) {
 
 __global__ void release(int** blocks) { free(blocks[threadIdx.x]); }
 
-__global__ void store_tile(const __grid_constant__ CUtensorMap map) {
+__device__ __forceinline__ void store_ones(const CUtensorMap& map) {
 #if __CUDA_ARCH__ >= 900
     __shared__ alignas(128) int tile[8 * 8];
     for (int i = 0; i < 8 * 8; ++i) tile[i] = 1;
@@ -50,6 +50,12 @@ __global__ void store_tile(const __grid_constant__ CUtensorMap map) {
     asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;");
 #endif
 }
+
+__constant__ CUtensorMap constant_map;
+
+__global__ void store_tile(const __grid_constant__ CUtensorMap map) { store_ones(map); }
+__global__ void store_tile_of(const CUtensorMap* maps, int index) { store_ones(maps[index]); }
+__global__ void store_constant_tile() { store_ones(constant_map); }
 
 // Reaches all of a buffer as an argument and as a stored pointer. The mistake is one element further, in the second.
 static void reach(void* buffer, int count = kCount) {
@@ -265,6 +271,29 @@ SCENARIO(tensor_map_outlives_its_buffer) {
     const CUtensorMap map = map_of(data);
     if (bug) CHECK(cudaFree(data));
     store_tile<<<1, 1>>>(map);
+}
+
+// The launches are alike, and the other map's buffer is freed either way.
+SCENARIO(stored_tensor_map_outlives_its_buffer) {
+    int *data = device_array(kCount, 0), *unused = device_array(kCount, 0);
+    CUtensorMap* maps = device_array(2, map_of(unused));
+    const CUtensorMap map = map_of(data);
+    CHECK(cudaMemcpy(maps + 1, &map, sizeof map, cudaMemcpyHostToDevice));
+    CHECK(cudaFree(unused));
+    for (int round = 0; round < 4; ++round) {
+        store_tile_of<<<1, 1>>>(maps, 1);
+        REQUIRE(read_back(data) == 1);
+    }
+    if (bug) CHECK(cudaFree(data));
+    store_tile_of<<<1, 1>>>(maps, 1);
+}
+
+SCENARIO(constant_tensor_map_outlives_its_buffer) {
+    int* data = device_array(kCount, 0);
+    const CUtensorMap map = map_of(data);
+    CHECK(cudaMemcpyToSymbol(constant_map, &map, sizeof map));
+    if (bug) CHECK(cudaFree(data));
+    store_constant_tile<<<1, 1>>>();
 }
 
 // Prints what a program can find out, for comparison with a run that is not checked.

@@ -143,6 +143,12 @@ SCENARIO(printed_string_never_ends, "out-of-bounds") {
     CHECK(cudaMemset(name + 3, bug ? 'x' : 0, 1));
     print_name<<<1, 1>>>(name);
 }
+__global__ void print_start(const char* name) {
+    printf("%020.12s %.0s\n", name, name + 99);  // <- precision_exceeds_the_string
+}
+SCENARIO(precision_exceeds_the_string, "out-of-bounds") {
+    print_start<<<1, 1>>>(device_array(bug ? 11 : 12, 'x'));
+}
 SCENARIO(printed_string_was_freed, "use-after-free printed_string_never_ends") {
     char* name = device_array(4, '\0');
     if (bug) CHECK(cudaFree(name));

@@ -12,7 +12,9 @@ pub const SEEN_ENTRIES: usize = 4096;
 /// How many words [`Context::strays`] has.
 pub const STRAY_WORDS: usize = 4096;
 /// How many entries [`Context::touches`] has.
-pub const TOUCHES: usize = 4096;
+pub const TOUCHES: usize = 1 << 16;
+/// How many entries [`Context::lanes`] has.
+pub const LANES: usize = 1 << 11;
 /// How many device call sites a [`FaultRecord`] keeps.
 pub const CALL_DEPTH: usize = 12;
 /// Each [`MallocEntry`] describes `1 << MALLOC_GRANULE_SHIFT` bytes. Each block is padded by as many.
@@ -52,37 +54,66 @@ pub struct Context {
     /// A set of hashed pairs of objects. A kernel that stores a pointer from one object whose value lies in another
     /// adds the pair, so that the pointer may still reach its own object when it is loaded again.
     pub strays: [u32; STRAY_WORDS],
-    /// Which launch last reached each object through a pointer that it loaded. Only twins with usage write it.
+    /// Indexed by a field of the launch's token. The first is for launches that have no lane, and stays zero.
+    pub lanes: [Lane; LANES],
+    /// Which launch of each lane last reached each object through a pointer that it loaded. Twins with usage write it.
     pub touches: [Touch; TOUCHES],
 }
 
-/// One use of an object. Objects whose hashes start alike share an entry, and the later use stays.
+/// What one stream or executable graph tells its kernels. The stream itself writes it, between them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Lane {
+    /// The address of a range table to search before [`Context::ranges`], or 0. It lacks the authority that only
+    /// earlier kernels keep.
+    pub ranges: u64,
+    /// For a graph, the launch number of its replay, since its nodes' tokens never change.
+    pub replay: u64,
+}
+
+impl Lane {
+    /// Where a lane's index starts in a token.
+    pub const TOKEN_SHIFT: u32 = 32;
+}
+
+/// One use of an object by a lane. Pairs whose hashes start alike share an entry, and the later use stays.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Touch {
-    /// The hash of the object's base, with its low bits replaced by the site.
+    /// Above the site: more bits of the hash, combined with [`Lane::replay`] by exclusive or.
     pub mark: u64,
     /// The token of the launch.
     pub token: u64,
 }
 
 impl Touch {
-    /// A base times this is its hash.
+    /// The sum of a base and a lane, times this, is their hash.
     pub const MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
     /// The hash above this bit is the entry's index.
     pub const INDEX_SHIFT: u32 = 64 - TOUCHES.ilog2();
-    /// The bits of `mark` that hold the site.
-    pub const SITE: u64 = (1 << 24) - 1;
+    /// The hash from this bit up goes into the mark.
+    pub const CHECK_SHIFT: u32 = 8;
+    /// How many low bits of the mark hold the site.
+    pub const SITE_BITS: u32 = 24;
 
-    /// Where the entry for an object is in the [`Context`].
-    pub const fn offset_of(base: u64) -> u64 {
-        let index = base.wrapping_mul(Self::MULTIPLIER) >> Self::INDEX_SHIFT;
+    /// Where the entry for an object and a lane is in the [`Context`].
+    pub const fn offset_of(base: u64, lane: u32) -> u64 {
+        let index = Self::hash(base, lane) >> Self::INDEX_SHIFT;
         std::mem::offset_of!(Context, touches) as u64 + index * size_of::<Self>() as u64
     }
 
-    /// The site that used an object, if the entry is that object's.
-    pub fn site_for(self, base: u64) -> Option<u32> {
-        (self.mark ^ base.wrapping_mul(Self::MULTIPLIER) <= Self::SITE).then_some((self.mark & Self::SITE) as u32)
+    /// The site that made it.
+    pub const fn site(self) -> u32 {
+        (self.mark % (1 << Self::SITE_BITS)) as u32
+    }
+
+    /// The lane's replay, if the entry is this pair's. If it is another's, the result is as good as random.
+    pub const fn replay_for(self, base: u64, lane: u32) -> u64 {
+        (self.mark ^ (Self::hash(base, lane) >> Self::CHECK_SHIFT << Self::SITE_BITS)) >> Self::SITE_BITS
+    }
+
+    const fn hash(base: u64, lane: u32) -> u64 {
+        base.wrapping_add(lane as u64).wrapping_mul(Self::MULTIPLIER)
     }
 }
 

@@ -86,6 +86,10 @@ pub struct HeapFacts {
     pub swept_reuse: u64,
     /// Addresses issued again with no such proof.
     pub forced_reuse: u64,
+    /// Frees that overtook kernels which could not say whether they had used the object.
+    pub unjudged_frees: u64,
+    /// Launches whose loaded pointers kept authority that had been withdrawn, for the sake of earlier kernels.
+    pub lenient_launches: u64,
     /// The pauses of sweeps.
     pub sweeps: Timing,
     /// The time taken by those allocations that were timed.

@@ -195,7 +195,7 @@ impl Process {
         let twin: Twin = postcard::from_bytes(tables).ok()?;
         let launch = Launch {
             kernel: twin.kernels.get((token.kernel() - first_kernel) as usize)?.name.clone(),
-            number: (!token.in_graph()).then_some(token.number()),
+            number: (!token.in_graph()).then_some(token.number().into()),
             in_graph: token.in_graph(),
             ..Launch::default()
         };

@@ -3,7 +3,7 @@
 //! A message is its length in four bytes and then its `postcard` form. Both ends are always of one build. The shared
 //! memory is a sparse `memfd`, sent with the first byte: counters first, and then one fault ring for each context.
 
-use capsan_capability::device::FaultRing;
+use capsan_capability::device::{FaultRing, LANES, Lane};
 use serde::{Deserialize, Serialize};
 
 use crate::{Event, HeapFacts, KernelRuns};
@@ -34,22 +34,33 @@ pub(crate) enum Message<'a> {
     Heap(HeapFacts),
 }
 
-/// What a launch is given to put in its fault records: the number of its twin's kernel, and its own.
+/// What a launch is given to put in its fault records: the number of its twin's kernel, its lane, and the low
+/// bits of its own number.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Token(pub u64);
 
 impl Token {
-    const KERNEL_SHIFT: u32 = 41;
-    const IN_GRAPH: u64 = 1 << 40;
+    const IN_GRAPH: u64 = (LANES as u64) << Lane::TOKEN_SHIFT;
+    const KERNEL_SHIFT: u32 = Self::IN_GRAPH.ilog2() + 1;
 
     /// The token of the process's launch number `launch`.
     pub const fn of_launch(kernel: u32, launch: u64) -> Self {
-        Self((kernel as u64) << Self::KERNEL_SHIFT | (launch % Self::IN_GRAPH))
+        Self((kernel as u64) << Self::KERNEL_SHIFT | launch as u32 as u64)
     }
 
     /// The token of the process's graph node number `node`.
-    pub const fn of_node(kernel: u32, node: u64) -> Self {
-        Self(Self::of_launch(kernel, node).0 | Self::IN_GRAPH)
+    pub const fn of_node(kernel: u32, node: u32) -> Self {
+        Self(Self::of_launch(kernel, node as u64).0 | Self::IN_GRAPH)
+    }
+
+    /// The same in a lane.
+    pub const fn in_lane(self, lane: u32) -> Self {
+        Self(self.0 | (lane as u64) << Lane::TOKEN_SHIFT)
+    }
+
+    /// The index of its lane.
+    pub const fn lane(self) -> u32 {
+        ((self.0 % Self::IN_GRAPH) >> Lane::TOKEN_SHIFT) as u32
     }
 
     /// The number of the twin's kernel.
@@ -57,9 +68,14 @@ impl Token {
         (self.0 >> Self::KERNEL_SHIFT) as u32
     }
 
-    /// The number of the launch or of the node.
-    pub const fn number(self) -> u64 {
-        self.0 % Self::IN_GRAPH
+    /// The number of the node, or the low bits of the launch's.
+    pub const fn number(self) -> u32 {
+        self.0 as u32
+    }
+
+    /// The whole number of the launch, given that of a later one. It is 0 for a kernel that could not be given its own.
+    pub const fn launch(self, latest: u64) -> u64 {
+        if self.number() == 0 { 0 } else { latest.saturating_sub((latest as u32).wrapping_sub(self.number()) as u64) }
     }
 
     /// Whether it names a node.

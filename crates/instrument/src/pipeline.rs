@@ -180,7 +180,7 @@ fn original_may_run(planned: &[Planned<'_>], kernel: usize) -> bool {
     let is_plain = |&index: &usize| {
         let one = &planned[index];
         let is_proved = index == kernel || !one.plan.checks.iter().any(|check| check.fate.is_checked());
-        is_proved && one.tagged_frame.is_none() && !one.routine.provenance.narrows() && !one.routine.prints_any_string()
+        is_proved && one.tagged_frame.is_none() && !one.routine.provenance.narrows() && !one.routine.hands_on_pointers()
     };
     !program.whole && reachable.iter().all(is_plain) && !allocates(program, &reachable)
 }
@@ -250,7 +250,7 @@ fn features<'a>(program: &Program<'a>, planned: &[Planned<'a>]) -> Features {
         }) || program.variables.iter().any(|variable| variable.unlisted && variable.declaration.space == Space::Global)
             || !program.driver_objects(&everything).is_empty()
     };
-    let searches = planned.iter().any(|one| one.plan.may_search() || one.routine.prints_any_string());
+    let searches = planned.iter().any(|one| one.plan.may_search() || one.routine.hands_on_pointers());
     let has_functions = program.routines.iter().any(|routine| !routine.function.is_kernel);
     let constants = program.variables.iter().filter(|variable| variable.declaration.space == Space::Const);
     let constant_bytes: u64 =
@@ -296,10 +296,14 @@ fn add_sites(sites: &mut Sites, one: &Planned<'_>, source: &Source) -> FxHashMap
             "call" if routine.program.external_callee(instruction) == Some("free") => Action::Free,
             "call" if routine.prints_strings(at) => Action::Access(Demand::bytes(1, Permissions::READ)),
             "call" => Action::Call,
+            "cp" if routine.stored_map(at).is_some() => Action::Access(Demand::bytes(1, Permissions::READ)),
             _ if flow.values.writes(at).any(|value| routine.provenance.is_narrowed(value)) => Action::Narrow,
             _ => continue,
         };
         let cover = match action {
+            Action::Access(_) if instruction.opcode == "cp" => {
+                Cover::Checked(Granularity::Object, "the lifetime of its tensor".to_owned())
+            }
             Action::Access(_) => Cover::Checked(Granularity::Object, "each string that it prints".to_owned()),
             _ => Cover::NotAnAccess,
         };

@@ -1,6 +1,6 @@
 //! One function with its analyses, and the pointers that leave it through stores, calls and returns.
 
-use capsan_ptx::{Base, Initial, Instruction, Operand, Parameter, Space, Symbol, Type, Var};
+use capsan_ptx::{Address, Base, Initial, Instruction, Operand, Parameter, Space, Symbol, Type, Var};
 
 use crate::flow::{At, Definition, Flow, Value};
 use crate::program::{Program, Routine};
@@ -91,9 +91,22 @@ impl<'a> Analysis<'a> {
             && literal().is_none_or(|format| format.split(|&letter| letter == b'%').skip(1).any(is_string))
     }
 
-    /// Whether any statement does.
-    pub fn prints_any_string(&self) -> bool {
-        self.flow.instructions().any(|(at, _)| self.prints_strings(at))
+    /// The tensor map of the copy at `at`, unless it is one of the kernel's arguments, which the host checks.
+    pub fn stored_map(&self, at: At) -> Option<Operand<'a>> {
+        let copy = self.flow.instruction(at).filter(|one| one.opcode == "cp" && !one.has("prefetch"))?;
+        let handle =
+            copy.operands.iter().find_map(|one| if let Operand::Indexed(parts) = one { parts.first() } else { None });
+        let map = Operand::Address(Address::of(handle?)?);
+        let is_argument = |leaf: &Root<'a>| {
+            let is_parameter = matches!(leaf, &Root::Static(object) if self.shape(object).space == Space::Param);
+            is_parameter && self.flow.function.is_kernel
+        };
+        (!self.provenance.leaves(&self.provenance.operand(at, &map).root).iter().all(is_argument)).then_some(map)
+    }
+
+    /// Whether any statement has the driver or the hardware follow a pointer that only the device can check.
+    pub fn hands_on_pointers(&self) -> bool {
+        self.flow.instructions().any(|(at, _)| self.prints_strings(at) || self.stored_map(at).is_some())
     }
 
     /// Whether a stored value goes to a function of the driver's.

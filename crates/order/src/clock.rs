@@ -1,6 +1,5 @@
 //! Operations, and sets of them that are closed under "happens before".
 
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -38,20 +37,6 @@ impl Point {
     }
 }
 
-/// Consecutive operations of one stream.
-#[derive(Clone, Debug)]
-pub struct Span {
-    stream: u64,
-    ticks: RangeInclusive<u64>,
-}
-
-impl Span {
-    /// Whether an operation is one of them.
-    pub fn contains(&self, point: &Point) -> bool {
-        point.stream() == self.stream && self.ticks.contains(&point.tick)
-    }
-}
-
 /// The operations that come before some moment.
 #[derive(Clone, Debug, Default)]
 pub struct Clock {
@@ -59,17 +44,17 @@ pub struct Clock {
     points: Vec<Point>,
 }
 
+/// Just that operation and its stream's earlier ones, without what they waited for.
+impl From<&Point> for Clock {
+    fn from(point: &Point) -> Self {
+        Self { points: vec![point.clone()] }
+    }
+}
+
 impl Clock {
     /// Whether an operation comes before that moment.
     pub fn covers(&self, point: &Point) -> bool {
         point.is_complete() || self.position(point).is_ok_and(|at| self.points[at].tick >= point.tick)
-    }
-
-    /// The operations of a stream up to `last` that do not come before that moment, as they are now, if there are any.
-    pub fn uncovered(&self, last: &Point) -> Option<Span> {
-        let own = self.position(last).map_or(0, |at| self.points[at].tick);
-        let after = own.max(last.lane.finished.load(Ordering::Acquire));
-        (last.tick > after).then(|| Span { stream: last.stream(), ticks: after + 1..=last.tick })
     }
 
     /// Records that the host has waited for all of it.

@@ -15,6 +15,6 @@ mod clock;
 mod stream;
 mod uses;
 
-pub use clock::{Clock, Point, Span};
+pub use clock::{Clock, Point};
 pub use stream::{Stream, Timeline};
 pub use uses::Uses;

@@ -85,12 +85,12 @@ fn a_free_overtakes_only_uses_that_it_is_not_ordered_after() {
     let streams = streams(&Timeline::new());
     let (owner, awaited, side) = (&streams[3], &streams[1], &streams[4]);
     let uses = Uses::default();
-    uses.note(&owner.enqueue(), "own");
-    uses.note(&awaited.enqueue(), "awaited");
-    uses.note(&side.enqueue(), "early");
+    uses.note(&owner.enqueue(), true, "own");
+    uses.note(&awaited.enqueue(), true, "awaited");
+    uses.note(&side.enqueue(), true, "early");
     owner.wait(&awaited.snapshot());
     owner.wait(&side.snapshot());
-    uses.note(&side.enqueue(), "late");
+    uses.note(&side.enqueue(), true, "late");
     assert_eq!(uses.unordered(&owner.snapshot()), ["late"]);
 }
 
@@ -103,4 +103,11 @@ fn a_destroyed_stream_is_kept_only_while_it_has_work() {
     timeline.snapshot().complete();
     assert!(point.is_complete() && timeline.snapshot().is_complete());
     assert_eq!(format!("{timeline:?}").matches("kind: Blocking").count(), 0);
+}
+
+#[test]
+fn a_use_in_doubt_does_not_hide_an_earlier_one() {
+    let (stream, uses) = (Timeline::new().stream(false), Uses::default());
+    (0..20).for_each(|number| uses.note(&stream.enqueue(), number < 2, number));
+    assert_eq!(uses.unordered(&Clock::default()), [19, 18, 17, 16, 15, 14, 13, 12, 1]);
 }

@@ -74,6 +74,20 @@ pub struct Address<'a> {
     pub offset: i64,
 }
 
+impl<'a> Address<'a> {
+    /// The address that an operand stands for between brackets, if it can stand there.
+    pub fn of(operand: &Operand<'a>) -> Option<Self> {
+        let (base, offset) = match *operand {
+            Operand::Reg(reg) => (Base::Reg(reg), 0),
+            Operand::Displaced(reg, offset) => (Base::Reg(reg), offset),
+            Operand::Symbol(symbol, offset) => (Base::Symbol(symbol), offset),
+            Operand::Int(address) => (Base::Absolute, address),
+            _ => return None,
+        };
+        Some(Self { base, offset })
+    }
+}
+
 /// The variable part of a memory operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Base<'a> {

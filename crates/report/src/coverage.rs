@@ -118,6 +118,10 @@ pub enum CaveatKind {
     SweptReuse,
     /// Addresses were reused with no proof that nothing named them.
     ForcedReuse,
+    /// Frees were not ordered after kernels that could not say whether they had used the object.
+    UnjudgedFree,
+    /// Launches could follow a stored pointer to a block that had been freed, because an earlier kernel still might.
+    LateRevocation,
     /// A framework's pool could not be hooked, so its blocks share one bound.
     PoolBounds,
     /// Distinct arguments of a kernel lay in one allocation, which suggests a pool that capsan cannot see into.

@@ -13,7 +13,7 @@ use crate::driver::{self, Status};
 use crate::faults::Faults;
 use crate::fence::Cells;
 use crate::limits::Limits;
-use crate::memory::{self, Published, UsageWords};
+use crate::memory::{self, Lanes, Published, Suspects, UsageWords};
 use crate::stream;
 
 /// One context of the program's.
@@ -42,6 +42,10 @@ pub struct Context {
     pub published: Published,
     /// Where its launches say which roots they used.
     pub usage: UsageWords,
+    /// The frees that have overtaken its work.
+    pub suspects: Suspects,
+    /// The lanes that none of its streams or graphs has.
+    pub lanes: Lanes,
     /// Its stack and device heap.
     pub limits: Limits,
     /// The contexts that may reach its memory.
@@ -189,9 +193,6 @@ impl Context {
         let host_memory_legal =
             query!(cuDeviceGetAttribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS, device)) == Ok(1);
 
-        let mut contents: Box<device::Context> = bytemuck::zeroed_box();
-        contents.ring = faults.device_address();
-        contents.host_memory_legal = host_memory_legal.into();
         let context = Self {
             handle,
             device,
@@ -205,12 +206,16 @@ impl Context {
             zones: Default::default(),
             published: Published::default(),
             usage: UsageWords::default(),
+            suspects: Suspects::default(),
+            lanes: Lanes::default(),
             limits: Limits::default(),
             peers: Mutex::default(),
             waiters: AtomicUsize::new(0),
             failure: AtomicU32::new(0),
         };
-        context.write(block, bytemuck::bytes_of(&*contents))?;
+        cuda!(cuMemsetD8Async(block, 0, size_of::<device::Context>(), side))?;
+        context.set_field(offset_of!(device::Context, ring), context.faults.device_address())?;
+        context.set_field(offset_of!(device::Context, host_memory_legal), host_memory_legal.into())?;
         Ok(context)
     }
 }

@@ -38,7 +38,7 @@ pub fn in_device_heap(context: &Context) {
         block.base != 0 && !block.has(extent::DEAD) && block.base >> MALLOC_GRANULE_SHIFT & (length - 1) == *index
     };
     let mut lost: Vec<_> = (0..).zip(entries).filter(starts_block).map(|(_, entry)| entry).collect();
-    lost.sort_by_key(|entry| Token(entry.token).number());
+    lost.sort_by_key(|entry| Token(entry.token).launch(crate::launch::count()));
     report_groups(
         &lost,
         |entry| ((Token(entry.token).kernel(), entry.site), entry.capability.length()),

@@ -1,8 +1,8 @@
 //! The program's streams.
 
 use std::cell::RefCell;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use capsan_cuda_abi::*;
 use parking_lot::{Mutex, RwLock};
@@ -12,7 +12,7 @@ use crate::context::{self, Context};
 use crate::driver::Status;
 use crate::fence::{Cell, Fence, Mark};
 use crate::hook::with_local;
-use crate::memory::Lookers;
+use crate::memory::{Lane, Loaders, Lookers};
 
 /// A stream writes a mark when it has freed this many bytes, or this many times, since its last.
 const BYTES_FOR_A_MARK: u64 = 4 << 20;
@@ -28,6 +28,9 @@ pub struct Stream {
     pub order: capsan_order::Stream,
     /// Its launches that read the range table.
     pub lookers: Lookers,
+    /// Those of them that a free could overtake.
+    pub loaders: Loaders,
+    lane: OnceLock<Option<Lane>>,
     key: Key,
     /// Whether a capture began here and is still open.
     is_origin: AtomicBool,
@@ -104,11 +107,6 @@ pub fn are_several() -> bool {
     SEVERAL.load(Ordering::Relaxed)
 }
 
-/// Every stream.
-pub fn all() -> Vec<Arc<Stream>> {
-    STREAMS.read().values().cloned().collect()
-}
-
 /// The streams of a context.
 pub fn of(context: &Context) -> Vec<Arc<Stream>> {
     STREAMS.read().values().filter(|stream| stream.context.handle == context.handle).cloned().collect()
@@ -140,6 +138,11 @@ impl Stream {
     /// Whether work given to the stream goes into a graph instead.
     pub fn is_capturing(&self) -> bool {
         is_capturing(self.handle)
+    }
+
+    /// The lane of its launches that look pointers up, unless there was none left.
+    pub fn lane(&self) -> Option<&Lane> {
+        self.lane.get_or_init(|| Lane::take(&self.context)).as_ref()
     }
 
     /// The number of the stream's capture, and the node that it added last if that is the only open end.
@@ -218,8 +221,8 @@ impl Stream {
             context.timeline.stream(flags & CU_STREAM_NON_BLOCKING == 0)
         };
         let marking = Mutex::new(Marking { cell: context.cells.take(), ..Marking::default() });
-        let (lookers, is_origin) = Default::default();
-        let stream = Self { handle, context, order, lookers, key, is_origin, marking };
+        let (lookers, loaders, lane, is_origin) = Default::default();
+        let stream = Self { handle, context, order, lookers, loaders, lane, key, is_origin, marking };
         let mut streams = STREAMS.write();
         if handle != CUstream::LEGACY || !streams.is_empty() {
             note_several();

@@ -207,7 +207,13 @@ pub fn coverage(coverage: &events::Coverage, builder: &mut Builder) {
         };
         builder.caveat(Caveat { kind: CaveatKind::TableHeap, count: 1, detail: detail.to_owned() });
     }
-    for (kind, count) in [(CaveatKind::SweptReuse, heap.swept_reuse), (CaveatKind::ForcedReuse, heap.forced_reuse)] {
+    let counts = [
+        (CaveatKind::SweptReuse, heap.swept_reuse),
+        (CaveatKind::ForcedReuse, heap.forced_reuse),
+        (CaveatKind::UnjudgedFree, heap.unjudged_frees),
+        (CaveatKind::LateRevocation, heap.lenient_launches),
+    ];
+    for (kind, count) in counts {
         if count > 0 {
             builder.caveat(Caveat { kind, count, detail: String::new() });
         }

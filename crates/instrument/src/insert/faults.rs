@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use capsan_capability::device::{Context, Touch};
+use capsan_capability::device::{Context, LANES, Lane, Touch};
 use capsan_capability::extent;
 use capsan_ptx::Instruction;
 use rustc_hash::FxHashMap;
@@ -76,11 +76,13 @@ fn polls(instruction: &Instruction<'_>) -> bool {
 }
 
 /// For each check, whether it must mark its root as used: whether no access that always precedes it has done so.
+///
+/// A repeated access marks too, since a proof cannot tell its use of a root from one that depended on data.
 pub(super) fn plan_marks<'a>(plan: &Plan<'a>, routine: &Analysis<'a>) -> Vec<bool> {
     let (flow, mut marked) = (routine.flow, FxHashMap::<&Root<'a>, Vec<At>>::default());
     let marks = plan.checks.iter().map(|check| {
         let may_be_freed = |leaf: &Root<'a>| matches!(leaf, Root::Argument(_) | Root::Value(_));
-        if check.fate == Fate::Repeated || !routine.provenance.leaves(&check.traced.root).iter().any(may_be_freed) {
+        if !routine.provenance.leaves(&check.traced.root).iter().any(may_be_freed) {
             return false;
         }
         let earlier = marked.entry(&check.traced.root).or_default();
@@ -172,18 +174,26 @@ impl<'a> Writer<'a, '_> {
         );
         let is_allocation = self.code.compute(text, 1, "setp.eq.u64", &[&number, "0"]);
         let applies = self.both(text, is_allocation, guard);
-        let hash = self.code.compute(text, 64, "mul.lo.u64", &[&base, &hex(Touch::MULTIPLIER)]);
-        let entry = self.code.compute(text, 64, "shr.u64", &[&hash, &Touch::INDEX_SHIFT.to_string()]);
-        let context = self.environment_word(text, 0);
+        let (token, context) = (self.token(text), self.environment_word(text, 0));
+        let code = &mut self.code;
+        let [lane_shift, lane_bits] = [Lane::TOKEN_SHIFT, LANES.ilog2()].map(|bits| bits.to_string());
+        let lane = code.compute(text, 64, "bfe.u64", &[&token, &lane_shift, &lane_bits]);
+        let record = code.compute(text, 64, "mad.lo.u64", &[&lane, &size_of::<Lane>().to_string(), &context]);
+        let field = offset_of!(Context, lanes) + offset_of!(Lane, replay);
+        let replay = code.compute(text, 64, "ld.global.nc.u64", &[&format!("[{record}+{field}]")]);
+        let hash = code.compute(text, 64, "add.u64", &[&base, &lane]);
+        emit!(*text, "mul.lo.u64 {hash}, {hash}, {}", hex(Touch::MULTIPLIER));
+        let entry = code.compute(text, 64, "shr.u64", &[&hash, &Touch::INDEX_SHIFT.to_string()]);
         emit!(*text, "mad.lo.u64 {entry}, {entry}, {}, {context}", size_of::<Touch>());
-        let mark = self.code.compute(text, 64, "and.b64", &[&hash, &hex(!Touch::SITE)]);
-        emit!(*text, "or.b64 {mark}, {mark}, {site}");
+        let mark = code.compute(text, 64, "shr.u64", &[&hash, &Touch::CHECK_SHIFT.to_string()]);
+        emit!(*text, "xor.b64 {mark}, {mark}, {replay}");
+        emit!(*text, "mad.lo.u64 {mark}, {mark}, {}, {site}", 1 << Touch::SITE_BITS);
         // Most threads find the entry written, which spares a store to one hot line.
-        let (token, place) = (self.token(text), format!("[{entry}+{}]", offset_of!(Context, touches)));
+        let place = format!("[{entry}+{}]", offset_of!(Context, touches));
         let [old_mark, old_token] = [(); 2].map(|()| self.code.register(64));
         emit!(*text, "ld.global.v2.u64 {{{old_mark}, {old_token}}}, {place}");
         emit!(*text, "xor.b64 {old_mark}, {old_mark}, {mark}");
-        let is_other = self.code.compute(text, 1, "setp.gt.u64", &[&old_mark, &hex(Touch::SITE)]);
+        let is_other = self.code.compute(text, 1, "setp.ge.u64", &[&old_mark, &hex(1 << Touch::SITE_BITS)]);
         let is_news = self.code.compute(text, 1, "setp.ne.or.u64", &[&old_token, &token, &is_other]);
         let stores = self.both(text, is_news, Some(&applies));
         emit!(*text, "@{stores} st.global.v2.u64 {place}, {{{mark}, {token}}}");

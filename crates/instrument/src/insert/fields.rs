@@ -116,9 +116,9 @@ impl<'a> Writer<'a, '_> {
         self.twin.features.searches = true;
         let known = self.code.compute(text, 1, "setp.ne.u64", &[extent, "0"]);
         let skips = self.code.compute(text, 1, "setp.lt.or.u64", &[pointer, "0x100000000", &known]);
-        let (label, frame) = (self.code.label(), self.frame());
+        let (label, reporter) = (self.code.label(), self.reporter());
         emit!(*text, "@{skips} bra {label}");
-        emit!(*text, "#call search({pointer}, {frame}) -> ({base}, {extent})");
+        emit!(*text, "#call search({reporter}, {pointer}) -> ({base}, {extent})");
         text.extend([&label, ":\n"]);
     }
 

@@ -18,7 +18,11 @@ impl<'a> Writer<'a, '_> {
         let checked: Vec<usize> =
             checks.clone().filter(|&one| self.plan.checks[one].fate.is_checked() && !skips(one)).collect();
         let marks: Vec<usize> = checks.clone().filter(|&index| self.marks[index]).collect();
-        let guard = self.positive_guard(text, instruction, !checked.is_empty() || !marks.is_empty());
+        let guard = self.positive_guard(
+            text,
+            instruction,
+            instruction.has("tensor") || !checked.is_empty() || !marks.is_empty(),
+        );
         for index in marks {
             self.mark_access(text, index, guard.as_deref());
         }
@@ -35,16 +39,18 @@ impl<'a> Writer<'a, '_> {
             verdicts.push((index, bad));
         }
 
+        let freed_tensor = self.check_tensor(text, at, guard.as_deref());
         let mut rewritten = self.rewrite(text, at);
         if instruction.opcode == "wgmma" {
             verdicts.drain(..).for_each(|(index, bad)| self.defuse_descriptor(text, index, &bad, &mut rewritten));
         }
         // Only its tensor map knows how many bytes a copy owes its barrier, so stopping it would hang the kernel.
-        let either = verdicts.iter().map(|(_, bad)| bad.clone()).filter(|_| !instruction.has("tensor"));
+        let can_stop = !instruction.has("tensor") || instruction.completion_barrier().is_none();
+        let either = verdicts.iter().map(|(_, bad)| bad.clone()).chain(freed_tensor).filter(|_| can_stop);
         let Some(mut bad) = self.any(text, either.collect()) else {
             return self.print(text, instruction, &rewritten);
         };
-        if matches!(self.plan.checks[checks.start].access.threads, Threads::Warp(_)) {
+        if self.plan.checks[checks].first().is_some_and(|check| matches!(check.access.threads, Threads::Warp(_))) {
             let prefix = guard.as_ref().map_or(String::new(), |guard| format!("@{guard} "));
             let any = self.code.compute(text, 1, "mov.pred", &[&bad]);
             emit!(*text, "{prefix}vote.sync.any.pred {any}, {bad}, -1");
@@ -71,6 +77,19 @@ impl<'a> Writer<'a, '_> {
         let guard = instruction.guard.filter(|_| wanted)?;
         let name = self.routine.flow.function.show(&guard.predicate).to_string();
         Some(if guard.negated { self.code.compute(text, 1, "not.pred", &[&name]) } else { name })
+    }
+
+    /// Emits the predicate that a copy's tensor has been freed, if the host cannot see its map.
+    fn check_tensor(&mut self, text: &mut String, at: At, guard: Option<&str>) -> Option<String> {
+        let map = self.routine.stored_map(at)?;
+        let (freed, skipped) = (self.code.compute(text, 32, "mov.b32", &["0"]), self.code.label());
+        guard.into_iter().for_each(|guard| emit!(*text, "@!{guard} bra {skipped}"));
+        let place = self.place(text, &map, Space::Generic);
+        let (map, reporter, code) = (self.sum(text, &place), self.reporter(), self.site_code(at));
+        emit!(*text, "#call tensor({reporter}, {code}, {map}) -> ({freed})");
+        text.extend([&skipped, ":\n"]);
+        self.twin.features.searches = true;
+        Some(self.code.compute(text, 1, "setp.ne.u32", &[&freed, "0"]))
     }
 
     /// Gives the destinations the value of a stopped access beforehand, which keeps their live ranges short. Those that

@@ -3,7 +3,7 @@
 use super::constant::Constant;
 use super::scopes::{Meaning, Scopes};
 use super::{Result, Scanner};
-use crate::{Address, Base, Operand, Reg, Symbol};
+use crate::{Address, Operand, Reg, Symbol};
 
 impl<'a> Scanner<'a> {
     /// Operands separated by commas, up to and including `close`. Only a call has lists in parentheses.
@@ -102,15 +102,11 @@ impl<'a> Scanner<'a> {
             parts.insert(0, first);
             return Ok(Operand::Indexed(parts));
         }
-        let (base, offset) = match first {
-            Operand::Reg(reg) => (Base::Reg(reg), 0),
-            Operand::Displaced(reg, offset) => (Base::Reg(reg), offset),
-            Operand::Symbol(symbol, offset) => (Base::Symbol(symbol), offset),
-            Operand::Int(address) => (Base::Absolute, address),
-            _ => return Err(self.error("an address must be a register, a variable or an integer".into())),
+        let Some(address) = Address::of(&first) else {
+            return Err(self.error("an address must be a register, a variable or an integer".into()));
         };
         self.expect(b']')?;
-        Ok(Operand::Address(Address { base, offset }))
+        Ok(Operand::Address(address))
     }
 }
 

@@ -148,6 +148,16 @@ fn caveats(caveats: &[Caveat]) -> impl Iterator<Item = Remark> {
                 format!("{} reused with no proof that nothing pointed there{aside}", count(total, "address range")),
                 Some("a stale pointer to one would be missed; raise --quarantine, or try a smaller input"),
             ),
+            CaveatKind::UnjudgedFree => (
+                "lifetime",
+                format!("{} not ordered after kernels that may have used the buffer", count(total, "free")),
+                Some("those kernels left no record of it; order each free after the streams that can reach its buffer"),
+            ),
+            CaveatKind::LateRevocation => (
+                "lifetime",
+                format!("{} could follow a stored pointer to a freed block", count(total, "launch")),
+                Some("an earlier kernel still had the right to it; --force-blocking-launches closes the gap"),
+            ),
             CaveatKind::PoolBounds => (
                 "pools",
                 format!("bounds are per pool, not per block{aside}"),

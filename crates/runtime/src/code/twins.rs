@@ -19,7 +19,7 @@ use super::program::{self, Built, Identity, Program};
 use super::ranges::Ranges;
 use super::waiting::until_loading_is_safe;
 use crate::context::Context;
-use crate::launch::{self, Proofs, Removal, removal};
+use crate::launch::{self, Arguments, Proofs, Removal, removal};
 use crate::{limits, memory, report};
 
 /// Each thread is given its registers in steps of this many.
@@ -146,16 +146,27 @@ impl Twins {
         !self.options.without_usage
     }
 
-    /// Loads the twins that can, and says whether it did.
+    /// These twins or those that can, whichever suit some arguments, and whether the launch should say so.
+    #[inline]
+    pub fn suited_to(self: &Arc<Self>, arguments: &Arguments) -> (&Arc<Self>, bool) {
+        let is_wanted = arguments.want_evidence();
+        let is_needed = is_wanted || (self.general.kernel.looks_up && memory::may_overtake());
+        if is_needed && !self.has_usage() && self.with_usage.get().is_none() {
+            self.add_usage();
+        }
+        let twins = self.with_usage.get().unwrap_or(self);
+        (twins, is_wanted && twins.has_usage())
+    }
+
     #[cold]
-    pub fn add_usage(&self) -> bool {
+    fn add_usage(&self) {
         if self.lacks_usage_for_good.load(Ordering::Relaxed) || until_loading_is_safe(&self.context).is_err() {
-            return false;
+            return;
         }
         let _entered = self.context.enter();
         let loaded = Self::load(&self.function, &self.module, Arc::clone(&self.program), self.original, &self.context);
         self.lacks_usage_for_good.store(loaded.is_err(), Ordering::Relaxed);
-        loaded.map(|twins| self.with_usage.set(twins)).is_ok()
+        loaded.into_iter().for_each(|twins| _ = self.with_usage.set(twins));
     }
 
     /// The twin for a launch about which nothing more is known.

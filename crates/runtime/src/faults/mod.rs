@@ -19,7 +19,7 @@ use crate::code::Identity;
 use crate::context::{self, Context};
 use crate::driver::Status;
 use crate::fence::Cells;
-use crate::launch::{self, Entry, Launch};
+use crate::launch::{self, Entry};
 use crate::memory::{self, Found, Object};
 use crate::{graph, limits, report};
 
@@ -164,7 +164,9 @@ fn report_record(context: &Context, record: &FaultRecord, reader: &mut Reader) {
         report::send(Event::InternalError(format!("a proof was wrong: {} faulted at PTX line {place}", kernel.name)));
     }
     // A node has one token for all its replays, and the device folds their faults together.
-    kernel.last_fault.fetch_max(if token.in_graph() { u64::MAX } else { token.number() }, Ordering::SeqCst);
+    kernel
+        .last_fault
+        .fetch_max(if token.in_graph() { u64::MAX } else { token.launch(launch::count()) }, Ordering::SeqCst);
     let (entry, node) =
         (entry_of(context, token, kernel), token.in_graph().then(|| graph::node(token.number())).flatten());
     let launch = node
@@ -202,9 +204,10 @@ fn entry_of(context: &Context, token: Token, kernel: &Identity) -> Option<Entry>
         return launch::entries(|entry| entry.launch.kernel.name == kernel.name && in_context(entry)).pop();
     }
     // A kernel can fault before the thread that launched it has recorded that.
-    launch::entry(token.number()).or_else(|| {
+    let number = token.launch(launch::count());
+    launch::entry(number).or_else(|| {
         launch::await_launchers(std::time::Duration::from_millis(100));
-        launch::entry(token.number())
+        launch::entry(number)
     })
 }
 
@@ -274,10 +277,7 @@ fn add_object(finding: &mut Finding, context: &Context, bound: Vec<Object>) {
 pub fn device_call(entry: &device::MallocEntry) -> Option<events::Call> {
     let token = Token(entry.token);
     let (twin, _) = Identity::numbered(token.kernel())?.tables?;
-    let launch: Option<Launch> = match token.in_graph() {
-        true => graph::node(token.number()).map(|(launch, _)| launch),
-        false => launch::entry(token.number()).map(|entry| entry.launch),
-    };
+    let launch = launch::of_token(token);
     let is_freed = entry.capability.has(extent::DEAD);
     Some(events::Call {
         name: if is_freed { "free" } else { "malloc" }.to_owned(),

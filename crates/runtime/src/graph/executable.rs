@@ -7,6 +7,7 @@ use parking_lot::{Mutex, RwLock};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::binding::{self, BoundCopy, BoundKernel};
+use super::evidence::{self, Traces};
 use super::node::{KernelNode, Node, Work};
 use super::replay::{Executable, is_addressable};
 use super::walk;
@@ -35,8 +36,10 @@ pub fn instantiate(graph: CUgraph, flags: u64, make: impl FnOnce() -> Status<CUg
     let is_device_launched = flags & u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH) != 0;
     let Ok(places) = walk::walk(graph) else { return make().map(drop) };
     let mut nodes: Vec<_> = places.into_iter().map(Node::read).collect();
-    let handle = with_twins_in_place(&mut nodes, |_, node| is_device_launched || node.place.within.is_some(), make)?;
-    let mut executable = Executable { handle, is_device_launched, nodes, summary: None, launcher: Launcher::default() };
+    let (mut traces, launcher) = (Traces::default(), Launcher::default());
+    let in_place = |_, node: &Node| is_device_launched || node.place.within.is_some();
+    let handle = with_twins_in_place(&mut nodes, &mut traces, in_place, make)?;
+    let mut executable = Executable { handle, is_device_launched, nodes, summary: None, traces, launcher };
     executable.summary = Some(executable.refresh());
     GRAPHS.write().executables.insert(handle, (Arc::new(Mutex::new(executable)), graph));
     Ok(())
@@ -54,7 +57,7 @@ pub fn update(handle: CUgraphExec, within: Option<CUgraphNode>, graph: CUgraph, 
     }
     let mut new: Vec<_> = places.into_iter().map(Node::read).collect();
     let in_place = |index: usize, _: &Node| executable.is_device_launched || !is_addressable(old[index].place);
-    with_twins_in_place(&mut new, in_place, forward)?;
+    with_twins_in_place(&mut new, &mut executable.traces, in_place, forward)?;
     for (old, new) in std::iter::zip(&mut old, new) {
         old.work = new.work;
     }
@@ -165,6 +168,7 @@ pub fn context_ended(context: &Context) {
             graphs.orphans.retain(|&orphan| Some(orphan) != source);
         }
     }
+    evidence::context_ended(context);
 }
 
 /// Shows `visit` the pointers that executable graphs hold.
@@ -187,6 +191,7 @@ pub fn words(visit: &mut dyn FnMut(u64)) {
 /// node frees the arguments that the program may have read from it.
 fn with_twins_in_place<T>(
     nodes: &mut [Node],
+    traces: &mut Traces,
     chosen: impl Fn(usize, &Node) -> bool,
     call: impl FnOnce() -> Status<T>,
 ) -> Status<T> {
@@ -196,6 +201,7 @@ fn with_twins_in_place<T>(
         let handle = node.place.node;
         let set = move |parameters: &CUDA_KERNEL_NODE_PARAMS| cuda!(cuGraphKernelNodeSetParams_v2(handle, parameters));
         if let Work::Kernel(kernel) = &mut node.work {
+            traces.prepare(kernel, true);
             kernel.plan(false, &set)?;
             changed.push((kernel, set));
         }

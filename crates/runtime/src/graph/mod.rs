@@ -5,6 +5,7 @@
 //! no bound object has changed.
 
 mod binding;
+mod evidence;
 mod executable;
 mod node;
 mod replay;

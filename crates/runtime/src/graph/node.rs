@@ -1,7 +1,7 @@
 //! One node of an executable graph, and how it is kept in step with its objects.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use capsan_capability::{Capability, Violation};
 use capsan_cuda_abi::*;
@@ -12,9 +12,10 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use super::binding::{self, BoundCopy, BoundKernel};
 use super::walk::Place;
 use crate::code::{Loaded, Plan, Twins};
+use crate::context::Context;
 use crate::driver::Status;
-use crate::launch::{self, Launch, Run, Shape};
-use crate::memory::{self, Found, Object, Origin};
+use crate::launch::{self, Launch, ProvedUses, Run, Shape};
+use crate::memory::{self, Evidence, Found, Object, Origin};
 
 /// A graph is made to be replayed, so its kernels are taken to run this often.
 const EXPECTED_REPLAYS: u64 = 64;
@@ -61,6 +62,14 @@ pub struct KernelNode {
     pub loaded: Option<Loaded>,
     /// Whether its next run should be proposed as a proof.
     pub would_prove: bool,
+    /// The family of that twin, once it has been chosen.
+    pub twins: Option<Arc<Twins>>,
+    /// The lane in its token.
+    pub lane: u32,
+    /// The index among its graph's of its first usage word, and the address, if it says which roots it used.
+    pub usage: Option<(u64, u64)>,
+    /// What a proof says of them.
+    proved_uses: Option<Arc<ProvedUses>>,
     /// The program's parameters, without their pointers.
     parameters: Parameters,
     shape: Shape,
@@ -68,7 +77,7 @@ pub struct KernelNode {
     is_device_updatable: bool,
     /// The twin and the words that the driver has, or `None` while it has the program's own.
     applied: Option<(CUfunction, Vec<u64>)>,
-    number: u64,
+    number: u32,
 }
 
 struct Parameters(CUDA_KERNEL_NODE_PARAMS);
@@ -80,10 +89,10 @@ unsafe impl Send for Parameters {}
 pub struct Watched(Object, Capability, bool);
 
 /// What is needed to report a fault of each node, by the number in its token.
-static NODES: Mutex<FxHashMap<u64, (Launch, Vec<Object>)>> = Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
+static NODES: Mutex<FxHashMap<u32, (Launch, Vec<Object>)>> = Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
 
 /// The kernel node with this number, and the objects that it is bound to.
-pub fn node(number: u64) -> Option<(Launch, Vec<Object>)> {
+pub fn node(number: u32) -> Option<(Launch, Vec<Object>)> {
     NODES.lock().get(&number).cloned()
 }
 
@@ -195,7 +204,7 @@ impl Node {
 impl KernelNode {
     /// A kernel node with the attributes of `node`.
     pub fn new(bound: BoundKernel, parameters: &CUDA_KERNEL_NODE_PARAMS, node: CUgraphNode) -> Box<Self> {
-        static NUMBERS: AtomicU64 = AtomicU64::new(1);
+        static NUMBERS: AtomicU32 = AtomicU32::new(1);
         let mut shape = Shape {
             grid: [parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ],
             block: [parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ],
@@ -228,12 +237,37 @@ impl KernelNode {
             counter: None,
             loaded: None,
             would_prove: false,
+            twins: None,
+            lane: 0,
+            usage: None,
+            proved_uses: None,
             parameters,
             shape,
             is_device_updatable,
             applied: None,
             number,
         })
+    }
+
+    /// Chooses the family of its twin, unless it has one and cannot be changed. An unchecked kernel has none.
+    pub fn choose_twins(&mut self, is_changeable: bool) -> Option<Arc<Twins>> {
+        let Plan::Checked(first) = &self.bound.instance.plan else { return None };
+        if is_changeable || self.twins.is_none() {
+            self.twins = Some(Arc::clone(first.suited_to(&self.bound.arguments).0));
+        }
+        self.twins.clone()
+    }
+
+    /// Its context, if it can say which roots it used and a free could overtake one.
+    pub fn wants_words(&self) -> Option<Arc<Context>> {
+        let twins = self.twins.as_ref().filter(|twins| twins.has_usage() && self.bound.arguments.want_evidence())?;
+        twins.general.kernel.appended_at.map(|_| Arc::clone(&twins.context))
+    }
+
+    /// How to tell whether it uses a root, unless it cannot have. A word is given by its index among the graph's.
+    pub fn evidence(&self, root: usize) -> Option<(Launch, Evidence)> {
+        let said = self.usage.map(|(index, _)| (self.proved_uses.as_deref(), self.loaded.map(|_| index)));
+        self.launch.evidence(&self.twins.as_ref()?.general, root, said)
     }
 
     /// Chooses how the kernel runs, and has `set` tell the driver if that is a change.
@@ -243,7 +277,7 @@ impl KernelNode {
     pub fn plan(&mut self, repeats: bool, set: &dyn Fn(&CUDA_KERNEL_NODE_PARAMS) -> Status) -> Status {
         let instance = Arc::clone(&self.bound.instance);
         let twins = match &instance.plan {
-            Plan::Checked(twins) => twins,
+            Plan::Checked(twins) => &self.twins.clone().unwrap_or_else(|| Arc::clone(twins)),
             Plan::Unchecked(kernel) => {
                 launch::warn_of_freed(&self.launch, kernel, self.bound.arguments.bytes());
                 self.counter = Some(kernel.counter);
@@ -255,11 +289,11 @@ impl KernelNode {
             return Ok(());
         }
         let shape = Shape { is_unrepeatable: self.shape.is_unrepeatable || !repeats, ..self.shape };
-        let choice = launch::choose(twins, &shape, &mut self.bound.arguments, false, EXPECTED_REPLAYS);
+        let choice = launch::choose(twins, &shape, &mut self.bound.arguments, self.usage.is_some(), EXPECTED_REPLAYS);
         twins.has_run.store(true, Ordering::Relaxed);
-        self.would_prove = false;
+        (self.would_prove, self.proved_uses) = (false, choice.proved_uses);
         if let Run::Twin(loaded) | Run::Audited(loaded) = &choice.run {
-            launch::audit(Token::of_node(loaded.identity.number, self.number), matches!(choice.run, Run::Audited(_)));
+            launch::audit(self.token(loaded), matches!(choice.run, Run::Audited(_)));
         }
         let loaded = match choice.run {
             Run::Twin(loaded) | Run::Audited(loaded) => loaded,
@@ -297,8 +331,8 @@ impl KernelNode {
     }
 
     fn apply(&mut self, twins: &Twins, loaded: &Loaded, set: &dyn Fn(&CUDA_KERNEL_NODE_PARAMS) -> Status) -> Status {
-        let arguments = &mut self.bound.arguments;
-        arguments.append(loaded.kernel, Token::of_node(loaded.identity.number, self.number), 0);
+        let (token, arguments) = (self.token(loaded), &mut self.bound.arguments);
+        arguments.append(loaded.kernel, token, self.usage.map_or(0, |(_, address)| address));
         if self
             .applied
             .as_ref()
@@ -317,6 +351,10 @@ impl KernelNode {
         })?;
         self.applied = Some((func, arguments.words().to_vec()));
         Ok(())
+    }
+
+    fn token(&self, loaded: &Loaded) -> Token {
+        Token::of_node(loaded.identity.number, self.number).in_lane(self.lane)
     }
 
     fn run_unchecked(&mut self, twins: &Twins, gap: Gap) {

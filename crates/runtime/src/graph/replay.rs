@@ -7,6 +7,7 @@ use capsan_cuda_abi::*;
 use capsan_events::{Check, Finding, Kind};
 use rustc_hash::FxHashMap;
 
+use super::evidence::Traces;
 use super::node::{KernelNode, Node, Watched, Work};
 use super::walk::Place;
 use crate::code::{self, Plan};
@@ -16,7 +17,7 @@ use crate::hook::Forward;
 use crate::launch::{self, Entry, Launch, Launcher};
 use crate::memory::{self, Evidence, Found, Moment, Object, Origin, Use};
 use crate::stream::Stream;
-use crate::{report, wait};
+use crate::{limits, report, wait};
 
 /// One executable graph.
 pub struct Executable {
@@ -28,6 +29,8 @@ pub struct Executable {
     pub nodes: Vec<Node>,
     /// What a replay needs of the nodes. It is `None` when they have changed.
     pub summary: Option<Summary>,
+    /// Where its nodes say what they used.
+    pub traces: Traces,
     /// Raised during a replay.
     pub launcher: Launcher,
 }
@@ -37,21 +40,33 @@ pub struct Executable {
 pub struct Summary {
     watched: Vec<Watched>,
     improvements: u64,
+    evidence_epoch: [bool; 2],
     /// When this is reached, the last replay may have proved something.
     proving: Option<Mark>,
     counters: Vec<(&'static AtomicU64, u64)>,
     launches: u64,
     /// The launch that stands for a replay.
     launch: Option<Launch>,
-    /// For each object, a node that uses it, and which of its roots or sides that is.
-    uses: Vec<(Object, usize, usize)>,
+    uses: Vec<(Object, Users)>,
     /// The nodes that need attention at every replay.
     notable: Vec<usize>,
     looks_up: bool,
+    /// Whether some node that does so leaves no touches.
+    lacks_touches: bool,
     allocates: bool,
     would_prove: bool,
     /// A node that has lost some authority and could not be changed.
     outdated: Option<usize>,
+}
+
+/// The nodes that were given one object.
+enum Users {
+    /// A kernel that uses it at this site.
+    Kernel(Launch, u32),
+    /// The copy at this index, and which of its sides that is.
+    Copy(usize, usize),
+    /// Kernels that will each say so, in the word at this index.
+    Possible(Arc<[(Launch, u64)]>),
 }
 
 impl Executable {
@@ -59,6 +74,7 @@ impl Executable {
     pub fn replay(&mut self, stream: &Arc<Stream>, forward: impl Forward) -> Status {
         let is_current = |summary: &Summary| {
             summary.improvements == code::improvements()
+                && summary.evidence_epoch == memory::evidence_epoch()
                 && !summary.proving.as_ref().is_some_and(Mark::is_reached)
                 && !summary.watched.iter().any(Watched::has_changed)
         };
@@ -68,7 +84,7 @@ impl Executable {
         status
     }
 
-    fn submit(&self, summary: &mut Summary, stream: &Arc<Stream>, forward: impl Forward) -> Status {
+    fn submit(&mut self, summary: &mut Summary, stream: &Arc<Stream>, forward: impl Forward) -> Status {
         let notable = || summary.notable.iter().map(|&index| &self.nodes[index]);
         for node in notable() {
             match node.work {
@@ -82,25 +98,36 @@ impl Executable {
         }
         let wants_mark =
             summary.launch.is_some_and(|launch| launch.kernel.tables.is_none()) && launch::before_unchecked();
-        launch::before_twin(stream, summary.allocates, summary.looks_up)?;
+        if summary.allocates {
+            limits::prepare_malloc(&stream.context)?;
+        }
+        if summary.looks_up {
+            memory::publish(stream, None, true)?;
+        }
+        let number = launch::take_numbers(summary.launches);
+        let lane = self.traces.before_replay(stream, number, summary.looks_up && !summary.lacks_touches);
         let status = forward();
+        let words = status.ok().and_then(|()| self.traces.keep_words(stream));
         let point = stream.order.enqueue();
         if summary.looks_up {
             stream.lookers.launched(&point);
+            memory::note_loader(stream, lane, &point, number);
         }
         status?;
 
+        self.traces.after_replay(&point);
         summary.counters.iter().for_each(|(counter, launches)| _ = counter.fetch_add(*launches, Ordering::Relaxed));
-        let number = launch::take_numbers(summary.launches);
-        for (object, node, index) in &summary.uses {
-            match &self.nodes[*node].work {
-                Work::Kernel(kernel) => {
-                    let Plan::Checked(twins) = &kernel.bound.instance.plan else { continue };
-                    let launch = Launch { kernel: twins.general.identity, ..kernel.launch };
-                    let evidence = Evidence::Site(twins.general.kernel.roots[*index].first_site);
-                    object.note_use(&point, || Use::Launch { launch, stream: Arc::clone(stream), evidence });
+        for (object, users) in &summary.uses {
+            match (users, words) {
+                (&Users::Kernel(launch, site), _) => {
+                    object.note_use(stream, &point, || Use::Launch(launch, Evidence::Site(site)));
                 }
-                Work::Copy(copy) => copy.sides[*index].0.note_use(object, &point, stream, || copy.moment),
+                (&Users::Copy(node, side), _) if let Work::Copy(copy) = &self.nodes[node].work => {
+                    copy.sides[side].0.note_use(object, &point, stream, || copy.moment);
+                }
+                (Users::Possible(nodes), Some(words)) => {
+                    object.note_use(stream, &point, || Use::Replay(Arc::clone(nodes), words));
+                }
                 _ => {}
             }
         }
@@ -115,7 +142,7 @@ impl Executable {
             .then(|| stream.mark())
             .flatten();
         if let (true, Some(mark)) = (std::mem::take(&mut summary.would_prove), &mark) {
-            self.propose(number, mark);
+            self.propose(number, mark, words);
             summary.proving = Some(mark.clone());
         }
         if let Some(launch) = summary.launch {
@@ -128,21 +155,25 @@ impl Executable {
         Ok(())
     }
 
-    fn propose(&self, number: u64, mark: &Mark) {
+    fn propose(&self, number: u64, mark: &Mark, words: Option<u64>) {
         for node in self.nodes.iter().filter(|node| node.is_enabled && !node.is_stopped) {
             if let Work::Kernel(kernel) = &node.work
-                && let (true, Plan::Checked(twins)) = (kernel.would_prove, &kernel.bound.instance.plan)
+                && let (true, Some(twins)) = (kernel.would_prove, &kernel.twins)
+                && (kernel.usage.is_none() || words.is_some())
             {
-                twins.proofs.propose(&kernel.bound.arguments.key, &Launch { number, ..kernel.launch }, mark, None);
+                let usage = kernel.usage.zip(words).map(|((index, _), position)| position + index);
+                twins.proofs.propose(&kernel.bound.arguments.key, &Launch { number, ..kernel.launch }, mark, usage);
             }
         }
     }
 
     /// Brings every node up to date with its objects and with the twins and proofs that there are now.
     pub fn refresh(&mut self) -> Summary {
-        let mut summary = Summary { improvements: code::improvements(), ..Summary::default() };
-        let (mut watched, mut counters, mut uses) = (FxHashMap::default(), FxHashMap::default(), FxHashMap::default());
+        let (improvements, evidence_epoch) = (code::improvements(), memory::evidence_epoch());
+        let mut summary = Summary { improvements, evidence_epoch, ..Summary::default() };
+        let (mut watched, mut counters) = (FxHashMap::default(), FxHashMap::default());
         let handle = self.handle;
+        self.traces.prepare_all(&mut self.nodes, self.is_device_launched);
         for (index, node) in self.nodes.iter_mut().enumerate().filter(|(_, node)| node.is_enabled) {
             node.watch(&mut watched);
             let (place, is_bad) = (node.place, node.is_bad(false));
@@ -155,42 +186,65 @@ impl Executable {
             if is_bad || !matches!(node.work, Work::Kernel(_) | Work::Copy(_) | Work::Other) {
                 summary.notable.push(index);
             }
-            let mut note_use = |which: usize, object: &Object| {
-                if object.is_live() && !object.is_forgotten() {
-                    uses.insert(object.history().generation, (object.clone(), index, which));
+            if let Work::Kernel(kernel) = &mut node.work {
+                let set = |parameters: &CUDA_KERNEL_NODE_PARAMS| match place.node {
+                    CUgraphNode::NULL => Err(CUresult::INVALID_VALUE),
+                    node => cuda!(cuGraphExecKernelNodeSetParams_v2(handle, node, parameters)),
+                };
+                if kernel.plan(is_addressable(place) && !self.is_device_launched, &set).is_err() {
+                    summary.outdated = summary.outdated.or(kernel.freed_root().map(|_| index));
                 }
-            };
-            match &mut node.work {
-                Work::Kernel(kernel) => {
-                    let set = |parameters: &CUDA_KERNEL_NODE_PARAMS| match place.node {
-                        CUgraphNode::NULL => Err(CUresult::INVALID_VALUE),
-                        node => cuda!(cuGraphExecKernelNodeSetParams_v2(handle, node, parameters)),
-                    };
-                    if kernel.plan(is_addressable(place) && !self.is_device_launched, &set).is_err() {
-                        summary.outdated = summary.outdated.or(kernel.freed_root().map(|_| index));
-                    }
-                    let objects = kernel.bound.arguments.objects.iter().enumerate();
-                    objects.for_each(|(root, object)| object.iter().for_each(|object| note_use(root, object)));
-                    if let Some(counter) = kernel.counter {
-                        counters.entry(counter.as_ptr()).or_insert((counter, 0)).1 += 1;
-                    }
-                    summary.add(kernel);
+                if let Some(counter) = kernel.counter {
+                    counters.entry(counter.as_ptr()).or_insert((counter, 0)).1 += 1;
                 }
-                Work::Copy(copy) => {
-                    for (side, (_, found)) in copy.sides.iter().enumerate() {
-                        if let Found::Object(object, _) = found {
-                            note_use(side, object);
-                        }
-                    }
-                }
-                _ => {}
+                summary.add(kernel);
             }
         }
         // An allocation that the graph itself frees is never seen from outside.
         let freed = |base| self.nodes.iter().any(|node| matches!(node.work, Work::Free(pointer) if pointer == base));
         summary.notable.retain(|&index| !matches!(self.nodes[index].work, Work::Allocate(base, _) if freed(base)));
         let (watched, counters) = (watched.into_values().collect(), counters.into_values().collect());
-        Summary { watched, counters, uses: uses.into_values().collect(), ..summary }
+        Summary { watched, counters, uses: self.uses(), ..summary }
+    }
+
+    /// Each live object, with one node that is sure to use it, or else all those that may.
+    fn uses(&self) -> Vec<(Object, Users)> {
+        let mut found: FxHashMap<u64, (Object, Option<Users>, Vec<_>)> = FxHashMap::default();
+        let mut note = |object: &Object, certain: Option<Users>, possible: Option<(Launch, u64)>| {
+            if object.is_live() && !object.is_forgotten() {
+                let entry =
+                    found.entry(object.history().generation).or_insert_with(|| (object.clone(), None, Vec::new()));
+                entry.1 = entry.1.take().or(certain);
+                entry.2.extend(possible);
+            }
+        };
+        for (index, node) in self.nodes.iter().enumerate().filter(|(_, node)| node.is_enabled) {
+            match &node.work {
+                Work::Kernel(kernel) => {
+                    for (root, object) in kernel.bound.arguments.objects.iter().enumerate() {
+                        match object.as_ref().zip(kernel.evidence(root)) {
+                            Some((object, (launch, Evidence::Site(site)))) => {
+                                note(object, Some(Users::Kernel(launch, site)), None)
+                            }
+                            Some((object, (launch, Evidence::Word(word)))) => note(object, None, Some((launch, word))),
+                            None => {}
+                        }
+                    }
+                }
+                Work::Copy(copy) => {
+                    for (side, (_, found)) in copy.sides.iter().enumerate() {
+                        if let Found::Object(object, _) = found {
+                            note(object, Some(Users::Copy(index, side)), None);
+                        }
+                    }
+                }
+                _ => {}
+            }
+        }
+        let users = |(object, certain, possible): (_, Option<_>, Vec<_>)| {
+            (object, certain.unwrap_or_else(|| Users::Possible(possible.into())))
+        };
+        found.into_values().map(users).collect()
     }
 }
 
@@ -198,7 +252,9 @@ impl Summary {
     fn add(&mut self, kernel: &KernelNode) {
         self.launches += 1;
         self.would_prove |= kernel.would_prove;
-        self.looks_up |= kernel.loaded.is_some_and(|loaded| loaded.kernel.looks_up);
+        let looks_up = kernel.loaded.is_some_and(|loaded| loaded.kernel.looks_up);
+        self.looks_up |= looks_up;
+        self.lacks_touches |= looks_up && (kernel.lane == 0 || kernel.twins.iter().any(|twins| !twins.has_usage()));
         self.allocates |= kernel.loaded.is_some_and(|loaded| loaded.kernel.allocates);
         if self.launch.is_none_or(|launch| launch.kernel.tables.is_some()) {
             self.launch = Some(kernel.launch);

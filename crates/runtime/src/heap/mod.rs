@@ -90,7 +90,6 @@ pub fn facts(heap: &Heap) -> HeapFacts {
         max_nanoseconds: longest.as_nanos() as u64,
     };
     HeapFacts {
-        table: None,
         allocations: measured.allocations,
         peak_live_bytes: measured.peak_live_bytes,
         metadata_bytes: measured.metadata_bytes,
@@ -103,6 +102,7 @@ pub fn facts(heap: &Heap) -> HeapFacts {
         sweeps: timing(measured.sweeps, measured.sweep_time, measured.longest_sweep),
         allocation_latency: timing(measured.allocations, measured.allocation_time, measured.longest_allocation),
         seconds: measured.elapsed.as_secs_f64(),
+        ..HeapFacts::default()
     }
 }
 

@@ -126,6 +126,12 @@ impl Arguments {
         self.objects.iter().flatten().any(|object| object.history().is_pool())
     }
 
+    /// Whether a launch should say which of its roots it used, because a free could overtake it.
+    #[inline]
+    pub fn want_evidence(&self) -> bool {
+        memory::may_overtake() && self.objects.iter().flatten().any(Object::wants_evidence)
+    }
+
     /// Works out the key of a proof. `shape` is all that it depends on besides the arguments.
     #[inline]
     pub fn make_key(&mut self, kernel: &Kernel, shape: impl Iterator<Item = u64>) {

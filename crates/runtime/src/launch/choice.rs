@@ -59,7 +59,7 @@ pub enum Run {
 pub struct Choice {
     /// What to launch.
     pub run: Run,
-    /// Where the launch that proved this one used its roots.
+    /// Where the launch that proved this one wholly used its roots.
     pub proved_uses: Option<Arc<ProvedUses>>,
     /// Whether to propose the launch as a proof, under the key that is in the arguments.
     pub would_prove: bool,
@@ -126,13 +126,13 @@ pub fn choose(
         arguments.make_key(base.kernel, shape.words().into_iter().chain([version, kind]));
         match (twins.proofs.judge(&arguments.key, &twins.context, arguments.roots.len()), repeat_slot) {
             (Verdict::Proved(proved_uses), None) => return Choice { proved_uses, ..only(original()) },
-            (Verdict::Proved(proved_uses), Some(slot)) => {
+            (Verdict::Proved(_), Some(slot)) => {
                 let loaded = if let Slot::Loaded(loaded) = slot {
                     Some(loaded)
                 } else {
                     twins.want(repeat, &base, shape, passes)
                 };
-                choice = loaded.map_or(choice, |loaded| Choice { proved_uses, ..only(Run::Twin(loaded)) });
+                choice = loaded.map_or(choice, |loaded| only(Run::Twin(loaded)));
             }
             (Verdict::Worthwhile, _) => choice.would_prove = true,
             (Verdict::Unknown, _) => {}

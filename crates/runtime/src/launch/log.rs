@@ -3,12 +3,15 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use capsan_events::{self as events, Access, Finding, SourceFrame};
+use capsan_events::{self as events, Access, Finding, SourceFrame, Token};
 use capsan_instrument::Action;
 use parking_lot::Mutex;
 
-use crate::code::Identity;
+use super::proof::ProvedUses;
+use crate::code::{Identity, Loaded};
 use crate::fence::Fence;
+use crate::graph;
+use crate::memory::Evidence;
 use crate::stack::StackId;
 use crate::stream::Stream;
 
@@ -43,6 +46,9 @@ pub struct Entry {
     pub fence: Fence,
 }
 
+/// What a proof says of a launch's roots, and the position of the words in which the launch will say the rest.
+pub type Said<'a> = (Option<&'a ProvedUses>, Option<u64>);
+
 static COUNT: AtomicU64 = AtomicU64::new(0);
 static LOG: [Mutex<Option<Entry>>; ENTRIES] = [const { Mutex::new(None) }; ENTRIES];
 
@@ -70,6 +76,14 @@ pub fn entry(number: u64) -> Option<Entry> {
     LOG[number as usize % ENTRIES].lock().clone().filter(|entry| entry.launch.number == number)
 }
 
+/// The launch or graph node that was given a token, if it is recent or still there.
+pub fn of_token(token: Token) -> Option<Launch> {
+    match token.in_graph() {
+        true => graph::node(token.number()).map(|(launch, _)| launch),
+        false => entry(token.launch(count())).map(|entry| entry.launch),
+    }
+}
+
 /// The recent launches that `chosen` accepts, oldest first.
 pub fn entries(chosen: impl Fn(&Entry) -> bool) -> Vec<Entry> {
     let mut entries: Vec<_> =
@@ -84,15 +98,33 @@ pub fn last_unchecked() -> Option<events::Launch> {
 }
 
 impl Launch {
+    /// A launch of which only the kernel is still known.
+    pub fn forgotten(kernel: &'static Identity, in_graph: bool) -> Self {
+        Self { kernel, number: 0, in_graph, stack: StackId::default(), grid: [0; 3], block: [0; 3] }
+    }
+
     /// The launch, for a report.
     pub fn describe(&self) -> events::Launch {
         events::Launch {
             kernel: self.kernel.name.clone(),
             number: Some(self.number).filter(|&number| number > 0),
-            shape: Some((self.grid, self.block)),
+            shape: (self.grid != [0; 3]).then_some((self.grid, self.block)),
             in_graph: self.in_graph,
             stack: self.stack.describe(),
         }
+    }
+
+    /// How to tell whether it uses a root, unless it cannot have. With nothing `said`, it does so at the root's first site.
+    ///
+    /// Sites are numbered within one twin, so the evidence comes with the twin that it speaks of.
+    #[inline]
+    pub fn evidence(&self, general: &Loaded, root: usize, said: Option<Said<'_>>) -> Option<(Self, Evidence)> {
+        let (kernel, evidence) = match said.map(|(proved, position)| (proved.and_then(|it| it.site(root)), position)) {
+            Some((Some((kernel, site)), _)) => (kernel, Evidence::Site(site)),
+            Some((None, position)) => (self.kernel, Evidence::Word(position? + root as u64)),
+            None => (general.identity, Evidence::Site(general.kernel.roots[root].first_site)),
+        };
+        Some((Self { kernel, ..*self }, evidence))
     }
 
     /// Places a finding at one of the sites of this launch's twin.

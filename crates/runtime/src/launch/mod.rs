@@ -20,8 +20,8 @@ use rustc_hash::FxHashMap;
 
 pub use self::arguments::{Arguments, Given, resolve};
 pub use self::choice::{Choice, Removal, Run, Shape, audit, choose, is_audited, removal};
-pub use self::log::{Entry, Launch, count, entries, entry, last_unchecked, record, take_numbers};
-pub use self::proof::Proofs;
+pub use self::log::{Entry, Launch, count, entries, entry, last_unchecked, of_token, record, take_numbers};
+pub use self::proof::{Proofs, ProvedUses};
 pub use self::racing::{Launcher, await_launchers};
 use self::request::Request;
 use self::run::Attempt;
@@ -32,7 +32,7 @@ use crate::driver::Status;
 use crate::hook::{Call, Forward, Hook, with_local};
 use crate::stack::StackId;
 use crate::stream::{self, Stream};
-use crate::{context, faults, limits, memory, report, wait};
+use crate::{context, faults, memory, report, wait};
 
 /// This module's entry points.
 pub const ALL_HOOKS: &[&[Hook]] = &[HOOKS, tensor_map::HOOKS];
@@ -75,15 +75,6 @@ hooks! { call, forward;
         => forward().map(|()| std::slice::from_raw_parts(launches, count as usize).iter().for_each(|launch| {
             count_unseen(launch.function, call.stream(launch.hStream), "it spans several devices");
         }));
-}
-
-/// Does what must come before a twin runs in `stream`. If it looks pointers up, its launch must then be noted.
-#[inline]
-pub fn before_twin(stream: &Arc<Stream>, allocates: bool, looks_up: bool) -> Status {
-    if allocates {
-        limits::prepare_malloc(&stream.context)?;
-    }
-    if looks_up { memory::publish(stream) } else { Ok(()) }
 }
 
 /// Waits for a launch, if the user asked for that. The program finds an error when it next waits itself.

@@ -8,15 +8,15 @@ use capsan_cuda_abi::*;
 use capsan_events::{Gap, Token};
 use capsan_order::Point;
 
-use super::proof::ProvedUses;
+use super::log::Said;
 use super::request::Request;
 use super::{Arguments, Choice, Entry, Launch, Run, choice, log, scan, tensor_map};
 use crate::code::{Identity, Instance, Loaded, Plan, Twins, Unchecked};
 use crate::driver::Status;
 use crate::fence::Fence;
-use crate::graph;
-use crate::memory::{self, Evidence, Object, Use};
+use crate::memory::{self, Use};
 use crate::stream::Stream;
+use crate::{graph, limits};
 
 /// Every so many launches get a mark, so that a long queue can be told from a stalled one.
 const MARK_INTERVAL: u64 = 64;
@@ -36,17 +36,13 @@ pub struct Attempt<'a> {
 impl Attempt<'_> {
     /// Launches a kernel that has twins.
     pub fn checked(&mut self, twins: &Arc<Twins>) -> Status {
-        let twins = twins.with_usage.get().unwrap_or(twins);
-        let (context, general) = (&self.stream.context, &twins.general);
-        if !self.arguments.read(&general.kernel.parameters, self.request.given) {
+        let context = &self.stream.context;
+        if !self.arguments.read(&twins.general.kernel.parameters, self.request.given) {
             return (self.forward)();
         }
-        self.arguments.resolve(general.kernel, context);
-        let is_wanted = memory::may_overtake() && self.arguments.objects.iter().flatten().any(Object::wants_evidence);
-        if (is_wanted || (general.kernel.looks_up && memory::may_overtake())) && !twins.has_usage() && twins.add_usage()
-        {
-            return self.checked(twins);
-        }
+        self.arguments.resolve(twins.general.kernel, context);
+        let (twins, wants_evidence) = twins.suited_to(self.arguments);
+        let general = &twins.general;
 
         let mut launch = self.number(general.identity);
         if !twins.has_run.load(Ordering::Relaxed) {
@@ -58,7 +54,6 @@ impl Attempt<'_> {
             return Ok(());
         }
 
-        let wants_evidence = is_wanted && twins.has_usage();
         let Choice { run, proved_uses, would_prove } =
             choice::choose(twins, &self.request.shape(), self.arguments, wants_evidence, 1);
         let mut usage = None;
@@ -66,10 +61,9 @@ impl Attempt<'_> {
             Run::Original => ((self.forward)().map(|()| self.stream.order.enqueue())?, twins.proved_counter()),
             Run::Twin(loaded) | Run::Audited(loaded) => {
                 launch.kernel = loaded.identity;
-                let token = Token::of_launch(loaded.identity.number, launch.number);
-                choice::audit(token, matches!(run, Run::Audited(_)));
+                let is_audited = matches!(run, Run::Audited(_));
                 usage = wants_evidence.then(|| context.usage.take(context, self.arguments.roots.len())).flatten();
-                match self.submit(twins, &loaded, token, usage.map_or(0, |(_, address)| address)) {
+                match self.submit(twins, &loaded, &launch, is_audited, usage.map_or(0, |(_, address)| address)) {
                     Ok(point) => (point, twins.counter(&loaded, self.arguments.has_pool_bounds())),
                     Err(error) => return self.refused(twins, error, launch),
                 }
@@ -116,15 +110,34 @@ impl Attempt<'_> {
         Launch { kernel, number: log::take_numbers(1), in_graph: false, stack, grid: shape.grid, block: shape.block }
     }
 
-    fn submit(&mut self, twins: &Twins, loaded: &Loaded, token: Token, usage: u64) -> Status<Point> {
+    fn submit(
+        &mut self,
+        twins: &Twins,
+        loaded: &Loaded,
+        launch: &Launch,
+        is_audited: bool,
+        usage: u64,
+    ) -> Status<Point> {
         let kernel = loaded.kernel;
+        let lane = kernel.looks_up.then(|| self.stream.lane()).flatten();
+        let token = Token::of_launch(loaded.identity.number, launch.number).in_lane(lane.map_or(0, |lane| lane.index));
+        choice::audit(token, is_audited);
         twins.copy_attributes(loaded);
         self.arguments.append(kernel, token, usage);
-        super::before_twin(self.stream, kernel.allocates, kernel.looks_up)?;
+        if kernel.allocates {
+            limits::prepare_malloc(&self.stream.context)?;
+        }
+        // A kernel with no room for the appended parameter has one token for all its launches.
+        let lane = lane.filter(|_| kernel.appended_at.is_some());
+        if kernel.looks_up {
+            memory::publish(self.stream, lane, loaded.identity.may_wait)?;
+        }
         let status = self.request.submit(loaded.function, self.arguments.pointers(kernel, true));
         let point = self.stream.order.enqueue();
         if kernel.looks_up {
             self.stream.lookers.launched(&point);
+            let lane = lane.filter(|_| twins.has_usage()).map(|lane| lane.index);
+            memory::note_loader(self.stream, lane, &point, launch.number);
         }
         status.map(|()| point)
     }
@@ -159,28 +172,13 @@ impl Attempt<'_> {
         Ok(())
     }
 
-    /// `known` is what a proof says of the roots, and where the launch will say the rest. Without it, each root is
-    /// taken to be used at its first site.
-    fn note_uses(
-        &self,
-        general: &Loaded,
-        launch: &Launch,
-        point: &Point,
-        known: Option<(Option<&ProvedUses>, Option<u64>)>,
-    ) {
+    fn note_uses(&self, general: &Loaded, launch: &Launch, point: &Point, said: Option<Said<'_>>) {
         for (index, (root, object)) in std::iter::zip(&self.arguments.roots, &self.arguments.objects).enumerate() {
             // Another thread may have killed the object since, and be waiting to see this use.
             let Some(object) = object.as_ref().filter(|_| !root.capability.has(extent::DEAD)) else { continue };
-            // Sites are numbered within one twin, so each kind of evidence comes with the twin that it speaks of.
-            let (kernel, evidence) =
-                match known.map(|(proved, position)| (proved.and_then(|it| it.site(index)), position)) {
-                    Some((Some((kernel, site)), _)) => (kernel, Evidence::Site(site)),
-                    Some((None, Some(position))) => (launch.kernel, Evidence::Word(position + index as u64)),
-                    Some((None, None)) => continue,
-                    None => (general.identity, Evidence::Site(general.kernel.roots[index].first_site)),
-                };
-            let launch = Launch { kernel, ..*launch };
-            object.note_use(point, || Use::Launch { launch, stream: Arc::clone(self.stream), evidence });
+            if let Some((launch, evidence)) = launch.evidence(general, index, said) {
+                object.note_use(self.stream, point, || Use::Launch(launch, evidence));
+            }
         }
     }
 }

@@ -222,7 +222,7 @@ impl Side {
     pub fn note_use(&self, object: &Object, point: &Point, stream: &Arc<Stream>, moment: impl FnOnce() -> Moment) {
         let start = self.start().wrapping_sub(object.base());
         let (bytes, needs) = (start..start.saturating_add(self.size), self.needs);
-        object.note_use(point, || Use::Copy { moment: moment(), stream: Arc::clone(stream), bytes, needs });
+        object.note_use(stream, point, || Use::Copy { moment: moment(), bytes, needs });
     }
 
     fn start(&self) -> u64 {

@@ -8,12 +8,15 @@ mod copy;
 mod driver_pool;
 mod free;
 mod held;
+mod lane;
+mod loaders;
 mod mapping;
 mod object;
 pub mod pool;
 mod publish;
 mod query;
 mod table;
+mod usage;
 mod uses;
 
 use std::sync::{Arc, OnceLock};
@@ -23,11 +26,14 @@ use capsan_events::{HeapFacts, TableReason};
 
 pub use self::allocate::{graph_allocation, variable};
 pub use self::copy::{Side, sides_of_copy, sides_of_fill};
+pub use self::lane::{Lane, Lanes};
+pub use self::loaders::{Loaders, note_loader};
 pub use self::object::{History, Moment, Object, Origin, Range, describe};
 pub use self::publish::{Cohort, Lookers, Published, lookers_are_running, publish};
 pub use self::query::driver_range;
 pub use self::table::{Found, add_surroundings, departed, find, find_allocation, kill, nest, remove_variables};
-pub use self::uses::{Evidence, UsageWords, Use, judge_overtaken, may_overtake};
+pub use self::usage::{USAGE_BYTES, UsageWords};
+pub use self::uses::{Evidence, Suspects, Use, evidence_epoch, judge_overtaken, may_overtake};
 use crate::context::{self, Context};
 use crate::driver::Status;
 use crate::heap::{self, Canaries, Heap};
@@ -82,7 +88,7 @@ pub fn facts() -> Option<HeapFacts> {
         Err(reason) => HeapFacts { table: Some(*reason), ..HeapFacts::default() },
     };
     held::add_facts(&mut facts);
-    Some(facts)
+    Some(HeapFacts { unjudged_frees: uses::unjudged_frees(), lenient_launches: publish::lenient_launches(), ..facts })
 }
 
 /// Lets one device reach the heap's memory on another, or stops that.
@@ -110,6 +116,7 @@ pub fn context_ended(context: &Context) {
     let moment = Moment::now("cuCtxDestroy");
     held::context_ended(context);
     publish::context_ended(context);
+    loaders::context_ended(context);
     mapping::context_ended(context);
     for object in live().into_iter().filter(|object| object.history().ends_with(context.handle)) {
         table::kill(&object, moment);

@@ -14,6 +14,7 @@ use parking_lot::{Mutex, RwLock};
 use super::Use;
 use crate::launch;
 use crate::stack::StackId;
+use crate::stream::Stream;
 
 /// A range of memory with its own capability, live or freed.
 #[derive(Clone)]
@@ -54,7 +55,7 @@ pub struct History {
     /// The call that freed it.
     pub freed: OnceLock<Moment>,
     /// The operations that a free in stream order could overtake.
-    pub uses: Uses<Use>,
+    pub uses: Uses<(Arc<Stream>, Use)>,
     rare: OnceLock<Box<Rare>>,
 }
 

@@ -1,7 +1,8 @@
 //! The range table as devices see it. It is written only when a kernel that looks pointers up is about to run.
 //!
 //! A device has one table, and a kernel that was queued earlier may run after it is replaced. So the table must allow
-//! all that was legal for any such kernel: withdrawn authority *lingers* in it until those kernels have ended.
+//! all that was legal for any such kernel: withdrawn authority *lingers* in it until those kernels have ended. A
+//! later kernel must not have that authority, so its lane names a second, short table of the entries that differ.
 
 use std::collections::VecDeque;
 use std::mem::offset_of;
@@ -10,25 +11,26 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use capsan_capability::{Capability, Permissions, device, extent};
-use capsan_order::{Clock, Point, Span};
+use capsan_order::Point;
 use parking_lot::Mutex;
 
+use super::lane::Lane;
 use super::object::{Origin, Range};
 use super::table::{self, Journal};
 use crate::context::{self, Context};
 use crate::driver::Status;
 use crate::fence::Fence;
 use crate::heap;
-use crate::stream::{self, Stream};
+use crate::stream::Stream;
 
-/// The microseconds that launches may still spend waiting for earlier kernels, so that a pointer freed since then is
-/// caught. It is limited because waiting stops the host from running ahead.
+/// The microseconds that launches with no use for the second table may still spend waiting for earlier kernels. It is
+/// limited because waiting stops the host from running ahead.
 static WAITING_ALLOWANCE: AtomicU64 = AtomicU64::new(500_000);
 
 /// The streams that may have unfinished kernels that look pointers up.
 static LOOKING: Mutex<Vec<Arc<Stream>>> = Mutex::new(Vec::new());
 static ANY_LOOKING: AtomicBool = AtomicBool::new(false);
-static HAS_LOOKED: AtomicBool = AtomicBool::new(false);
+static LENIENT_LAUNCHES: AtomicU64 = AtomicU64::new(0);
 
 /// The table of one context.
 #[derive(Default)]
@@ -37,6 +39,8 @@ pub struct Published {
     version: AtomicU64,
     /// Whether it holds lingering authority, and so may change while the ranges do not.
     is_provisional: AtomicBool,
+    /// The address of the entries that would differ without that authority, or 0 if none would.
+    corrections: AtomicU64,
     buffers: Mutex<Buffers>,
 }
 
@@ -61,20 +65,32 @@ struct Queue {
     /// For each version of the table, oldest first, the last kernel launched with it. `None` is a launch in progress.
     runs: VecDeque<(u64, Option<Fence>)>,
     is_listed: bool,
-    /// The last such kernel, even if it has happened to finish.
-    last: Option<Point>,
 }
 
 /// Makes headers and the table current for a launch in `stream`, which must then call [`Lookers::launched`].
-pub fn publish(stream: &Arc<Stream>) -> Status {
-    let context = &stream.context;
+///
+/// A kernel that `may_wait` can be handed a block that was dead at its launch, so it must go by the newest table alone.
+pub fn publish(stream: &Arc<Stream>, lane: Option<&Lane>, may_wait: bool) -> Status {
+    let (context, is_corrected) = (&stream.context, lane.is_some() && !may_wait);
     let is_stale = context.published.version.load(Ordering::Acquire) != table::version();
     if is_stale || context.published.is_provisional.load(Ordering::Relaxed) {
         stream.lookers.mark(stream);
-        let_lingering_end();
+        let_lingering_end(if is_corrected { 0 } else { WAITING_ALLOWANCE.load(Ordering::Relaxed) });
     }
     Lookers::begin(stream);
-    refresh(context).inspect_err(|_| stream.lookers.launched(&stream.order.enqueue()))
+    let corrections = || context.published.corrections.load(Ordering::Acquire);
+    let shown = refresh(context).and_then(|()| {
+        if !is_corrected && corrections() != 0 {
+            LENIENT_LAUNCHES.fetch_add(1, Ordering::Relaxed);
+        }
+        lane.map_or(Ok(()), |lane| lane.set_ranges(stream, || if is_corrected { corrections() } else { 0 }))
+    });
+    shown.inspect_err(|_| stream.lookers.launched(&stream.order.enqueue()))
+}
+
+/// How many launches could use authority that had been withdrawn before them.
+pub fn lenient_launches() -> u64 {
+    LENIENT_LAUNCHES.load(Ordering::Relaxed)
 }
 
 /// Shows a new allocation to the kernels that are already running. They may be handed its address through memory.
@@ -92,15 +108,6 @@ pub fn any_lookers() -> bool {
 /// The same, after dropping the kernels that are known to have ended.
 pub fn lookers_are_running() -> bool {
     any_lookers() && horizon() != u64::MAX
-}
-
-/// Each stream with kernels that look pointers up and do not come before `clock`, and the operations that hold them.
-pub fn lookers_after(clock: &Clock) -> Vec<(Arc<Stream>, Span)> {
-    let uncovered = |stream: &Arc<Stream>| {
-        let span = clock.uncovered(stream.lookers.0.lock().last.as_ref()?)?;
-        Some((Arc::clone(stream), span))
-    };
-    if HAS_LOOKED.load(Ordering::Relaxed) { stream::all().iter().filter_map(uncovered).collect() } else { Vec::new() }
 }
 
 /// Forgets the kernels of a context that is gone.
@@ -131,18 +138,14 @@ impl Cohort {
 impl Lookers {
     /// Notes the launch that [`publish`] was called for, whether or not the driver took it.
     pub fn launched(&self, point: &Point) {
-        let Queue { runs, last, .. } = &mut *self.0.lock();
-        if last.replace(point.clone()).is_none() {
-            HAS_LOOKED.store(true, Ordering::Relaxed);
-        }
-        if let Some((_, fence)) = runs.back_mut() {
+        if let Some((_, fence)) = self.0.lock().runs.back_mut() {
             *fence = Some(Fence { point: point.clone(), mark: None });
         }
     }
 
     fn begin(stream: &Arc<Stream>) {
         let was_listed = {
-            let Queue { runs, is_listed, .. } = &mut *stream.lookers.0.lock();
+            let Queue { runs, is_listed } = &mut *stream.lookers.0.lock();
             let version = table::version();
             match runs.back_mut() {
                 Some((last, fence)) if *last == version => *fence = None,
@@ -171,7 +174,7 @@ impl Lookers {
 
     /// The oldest version that an unfinished kernel was launched with. With none, the stream leaves the list.
     fn oldest(&self) -> Option<u64> {
-        let Queue { runs, is_listed, .. } = &mut *self.0.lock();
+        let Queue { runs, is_listed } = &mut *self.0.lock();
         let finished = runs.iter().rposition(|(_, fence)| fence.as_ref().is_some_and(Fence::has_passed));
         runs.drain(..finished.map_or(0, |last| last + 1));
         *is_listed = !runs.is_empty();
@@ -188,9 +191,9 @@ fn horizon() -> u64 {
     horizon
 }
 
-fn let_lingering_end() {
+fn let_lingering_end(microseconds: u64) {
     let started = Instant::now();
-    let patience = Duration::from_micros(WAITING_ALLOWANCE.load(Ordering::Relaxed));
+    let patience = Duration::from_micros(microseconds);
     loop {
         let mut journal = table::journal();
         let (before, horizon) = (journal.lingering.len(), horizon());
@@ -218,10 +221,10 @@ fn refresh(context: &Context) -> Status {
         return Ok(());
     }
     let mut buffers = published.buffers.lock();
-    let (version, entries) = {
+    let (version, (entries, corrections)) = {
         let journal = table::journal();
         published.is_provisional.store(!journal.lingering.is_empty(), Ordering::Relaxed);
-        (table::version(), entries(&journal))
+        (table::version(), tables(&journal))
     };
     let horizon = horizon();
     let reusable = |(replaced_at, buffer): &(u64, Buffer)| *replaced_at < horizon && buffer.entries >= entries.len();
@@ -234,23 +237,38 @@ fn refresh(context: &Context) -> Status {
     };
     context.write(buffer.address, bytemuck::cast_slice(&entries))?;
     context.set_field(offset_of!(device::Context, ranges), buffer.address)?;
+    let corrections = corrections.map_or(0, |index| buffer.address + (index * size_of::<Capability>()) as u64);
+    published.corrections.store(corrections, Ordering::Release);
     let old = buffers.current.replace(buffer);
     buffers.replaced.extend(old.map(|old| (table::version(), old)));
     published.version.store(version, Ordering::Release);
     Ok(())
 }
 
-/// The table: its length, and then disjoint capabilities in order.
-fn entries(journal: &Journal) -> Vec<Capability> {
+/// The table, and after it the table of corrections if there are any, with the index of that.
+fn tables(journal: &Journal) -> (Vec<Capability>, Option<usize>) {
     let mut all = Vec::new();
     table::ranges().iter().for_each(|range| flatten(range, &mut all));
     for allocation in journal.subdivided.values() {
         // Between the parts, the allocation's header applies.
         allocation.payload.rare().parts.read().values().for_each(|part| flatten(part, &mut all));
     }
-    all.extend(journal.lingering.keys().map(|&(base, extent)| Capability { base, extent }));
-    all.sort_by_key(|entry| entry.base);
+    if journal.lingering.is_empty() {
+        return (table_of(all), None);
+    }
+    let lingering = journal.lingering.keys().map(|&(base, extent)| Capability { base, extent });
+    let mut table = table_of(all.iter().copied().chain(lingering).collect());
+    all.retain(|entry| {
+        table[1..].binary_search_by_key(&(entry.base, entry.extent), |it| (it.base, it.extent)).is_err()
+    });
+    let corrections = (!all.is_empty()).then_some(table.len());
+    table.extend(table_of(all));
+    (table, corrections)
+}
 
+/// A table: its length, and then disjoint capabilities in order.
+fn table_of(mut all: Vec<Capability>) -> Vec<Capability> {
+    all.sort_by_key(|entry| entry.base);
     let mut table = vec![Capability::ABSENT];
     for entry in all {
         let last = table.len() - 1;

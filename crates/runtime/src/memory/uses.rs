@@ -1,47 +1,35 @@
 //! Frees that overtake queued work. They are judged by the order of streams and events, never by timing.
 //!
 //! A launch that is merely given a pointer has not used it. So a twin says which roots it used, in words that are read
-//! only if a free overtakes it, and only once it has ended. For the pointers that it loads, it leaves a *touch* under
-//! each object's address.
+//! only if a free overtakes it, and only once it has ended. The pointers that it loads are left to
+//! [`loaders`](super::loaders).
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
 
 use capsan_capability::Permissions;
-use capsan_capability::device::Touch;
-use capsan_events::{Access, Check, Finding, Kind, Token};
-use capsan_order::{Clock, Point, Span};
+use capsan_events::{Access, Check, Finding, Kind};
+use capsan_order::{Clock, Point};
 use parking_lot::Mutex;
 
+use super::loaders::{Overtaken, loaders_after};
 use super::object::{Moment, Object};
-use super::publish::lookers_after;
 use crate::context::Context;
 use crate::fence::Fence;
-use crate::launch::{self, Launch};
+use crate::launch::Launch;
 use crate::stream::{self, Stream};
 use crate::{faults, report};
-
-/// The words of one context. Each half is cleared when the other is full.
-const WORDS: u64 = 1 << 18;
-const HALF: u64 = WORDS / 2;
 
 /// An operation that was given an object.
 pub enum Use {
     /// A kernel.
-    Launch {
-        /// The launch.
-        launch: Launch,
-        /// Its stream.
-        stream: Arc<Stream>,
-        /// Whether it uses the object, and where.
-        evidence: Evidence,
-    },
+    Launch(Launch, Evidence),
+    /// A graph's kernels, none of which is sure to use it. Each will say so in a word, this far from the position.
+    Replay(Arc<[(Launch, u64)]>, u64),
     /// A copy or a fill.
     Copy {
         /// The call.
         moment: Moment,
-        /// Its stream.
-        stream: Arc<Stream>,
         /// The bytes that it touches, from the object's base.
         bytes: std::ops::Range<u64>,
         /// What it does to them.
@@ -58,28 +46,30 @@ pub enum Evidence {
     Site(u32),
 }
 
-/// The usage words of one context, and the launches whose words are wanted.
-#[derive(Default)]
-pub struct UsageWords {
-    address: OnceLock<Option<u64>>,
-    /// Positions count up for ever, and wrap only as addresses.
-    next: AtomicU64,
-    /// The position up to which words have been cleared.
-    cleared: AtomicU64,
-    clearing: Mutex<()>,
-    overtaken: Mutex<Vec<(Fence, Suspect, Object)>>,
+/// What work that has ended says of an object.
+pub enum Verdict {
+    /// This launch used it at this site.
+    Used(Launch, u32),
+    /// None did.
+    Unused,
+    /// The evidence is gone.
+    Unknown,
 }
 
-/// Work that a free has overtaken, and that will say whether it used the object.
-enum Suspect {
-    /// A launch, in the usage word at this position.
-    Argument(Launch, u64),
-    /// The kernels among these operations that load pointers, in the object's touch.
-    Loaded(Span),
+/// The frees that have overtaken work of one context, which has yet to end.
+#[derive(Default)]
+pub struct Suspects(Mutex<Vec<(Fence, Object, Suspect)>>);
+
+/// One stream's work that a free has overtaken, and that will say whether it used the object.
+struct Suspect {
+    /// Launches that were given it, each with the position of its word.
+    given: Vec<(Launch, u64)>,
+    loaders: Vec<Overtaken>,
 }
 
 /// Whether the program frees in stream order what it did not allocate so.
 static FREES_ANYTHING_IN_ORDER: AtomicBool = AtomicBool::new(false);
+static UNJUDGED: AtomicU64 = AtomicU64::new(0);
 
 impl Object {
     /// Whether a launch should say if it uses this object.
@@ -90,42 +80,13 @@ impl Object {
 
     /// Notes an operation that a free could overtake.
     #[inline]
-    pub fn note_use(&self, point: &Point, describe: impl FnOnce() -> Use) {
+    pub fn note_use(&self, stream: &Arc<Stream>, point: &Point, describe: impl FnOnce() -> Use) {
         let history = self.history();
         if history.origin.is_ordered() || stream::are_several() && history.origin.is_allocation() {
-            history.uses.note(point, describe());
+            let used = describe();
+            let is_certain = matches!(used, Use::Launch(_, Evidence::Site(_)) | Use::Copy { .. });
+            history.uses.note(point, is_certain, (Arc::clone(stream), used));
         }
-    }
-}
-
-impl UsageWords {
-    /// The position and address of `count` cleared words.
-    pub fn take(&self, context: &Context, count: usize) -> Option<(u64, u64)> {
-        let address = (*self.address.get_or_init(|| context.allocate(WORDS as usize * size_of::<u32>()).ok()))?;
-        let count = count as u64;
-        let position = std::iter::repeat_with(|| self.next.fetch_add(count, Ordering::Relaxed))
-            .take(2)
-            .find(|position| position % HALF + count <= HALF)?;
-        if position >= self.cleared.load(Ordering::Acquire) {
-            let _only_one = self.clearing.lock();
-            while let cleared = self.cleared.load(Ordering::Acquire)
-                && position >= cleared
-            {
-                let zeros = vec![0; HALF as usize * size_of::<u32>()];
-                context.write(address + cleared % WORDS * size_of::<u32>() as u64, &zeros).ok()?;
-                self.cleared.store(cleared + HALF, Ordering::Release);
-            }
-        }
-        Some((position, address + position % WORDS * size_of::<u32>() as u64))
-    }
-
-    /// The site at which a launch that has ended used each of its roots, unless the words have been given to another.
-    pub fn read(&self, context: &Context, position: u64, count: usize) -> Option<Vec<Option<u32>>> {
-        let mut words = vec![0_u32; count];
-        let address = (*self.address.get()?)? + position % WORDS * size_of::<u32>() as u64;
-        context.read(address, bytemuck::cast_slice_mut(&mut words)).ok()?;
-        let is_intact = self.cleared.load(Ordering::Acquire) <= position + WORDS - position % HALF;
-        is_intact.then(|| words.into_iter().map(|word| word.checked_sub(1)).collect())
     }
 }
 
@@ -133,6 +94,16 @@ impl UsageWords {
 #[inline]
 pub fn may_overtake() -> bool {
     stream::are_several() && (super::object::any_ordered() || FREES_ANYTHING_IN_ORDER.load(Ordering::Relaxed))
+}
+
+/// Changes whenever that or [`Object::wants_evidence`] does.
+pub fn evidence_epoch() -> [bool; 2] {
+    [may_overtake(), FREES_ANYTHING_IN_ORDER.load(Ordering::Relaxed)]
+}
+
+/// How many frees overtook kernels that could not say whether they had used the object.
+pub fn unjudged_frees() -> u64 {
+    UNJUDGED.load(Ordering::Relaxed)
 }
 
 /// Notes a free in stream order.
@@ -144,65 +115,66 @@ pub fn note_ordered_free(object: &Object) {
 
 /// Reports the uses of a freed object that are not before `clock`, now or when they have run. Returns their fences.
 pub fn overtake(object: &Object, clock: &Clock) -> Vec<Fence> {
-    let overtaken = object.history().uses.unordered(clock);
-    let is_given = |stream: &Arc<Stream>| {
-        overtaken.iter().any(|used| matches!(used, Use::Launch { stream: own, .. } if Arc::ptr_eq(own, stream)))
-    };
-    for (stream, span) in lookers_after(clock).into_iter().filter(|(stream, _)| !is_given(stream)) {
-        stream.context.usage.overtaken.lock().push((stream.fence(), Suspect::Loaded(span), object.clone()));
+    let mut given = object.history().uses.unordered(clock);
+    let mut loaders = loaders_after(clock);
+    let mut fences = Vec::new();
+    while let Some(stream) = given.first().map(|used| &used.0).or(loaders.first().map(|one| &one.0)).cloned() {
+        let uses: Vec<_> = given.extract_if(.., |used| Arc::ptr_eq(&used.0, &stream)).map(|used| used.1).collect();
+        let loaders = loaders.extract_if(.., |one| Arc::ptr_eq(&one.0, &stream)).flat_map(|one| one.1).collect();
+        let fence = stream.fence();
+        fences.extend((!uses.is_empty()).then(|| fence.clone()));
+        if let Some(suspect) = report_or_suspect(object, uses, Suspect { given: Vec::new(), loaders }) {
+            stream.context.suspects.0.lock().push((fence, object.clone(), suspect));
+        }
     }
-    let fences = overtaken.into_iter().map(|used| match used {
-        Use::Launch { launch, stream, evidence } => {
-            let fence = stream.fence();
-            match evidence {
-                Evidence::Site(site) => report_launch(object, &launch, site),
-                Evidence::Word(position) => {
-                    let suspect = Suspect::Argument(launch, position);
-                    stream.context.usage.overtaken.lock().push((fence.clone(), suspect, object.clone()));
-                }
-            }
-            fence
-        }
-        Use::Copy { moment, stream, bytes, needs } => {
-            faults::drain_all();
-            report::folded((Check::StreamOrder, moment.stack), 0, || Finding {
-                access: Some(Access {
-                    needs,
-                    size: bytes.end - bytes.start,
-                    address: Some(object.base() + bytes.start),
-                    align: 1,
-                }),
-                call: Some(moment.describe()),
-                ..finding(object)
-            });
-            stream.fence()
-        }
-    });
-    fences.collect()
+    fences
 }
 
 /// Reports those overtaken launches that have ended and did use the object.
 pub fn judge_overtaken(context: &Context) {
-    let ended: Vec<_> = context.usage.overtaken.lock().extract_if(.., |(fence, ..)| fence.has_passed()).collect();
-    for (_, suspect, object) in ended {
-        let used = match suspect {
-            Suspect::Argument(launch, position) => {
-                context.usage.read(context, position, 1).and_then(|sites| Some((launch, sites[0]?)))
-            }
-            Suspect::Loaded(span) => last_touch(context, &object, &span),
+    let ended: Vec<_> = context.suspects.0.lock().extract_if(.., |(fence, ..)| fence.has_passed()).collect();
+    for (_, object, Suspect { given, loaders }) in ended {
+        let said = |&(launch, position): &(Launch, u64)| match context.usage.read(context, position, 1).as_deref() {
+            Some(&[Some(site)]) => Verdict::Used(launch, site),
+            Some(_) => Verdict::Unused,
+            None => Verdict::Unknown,
         };
-        if let Some((launch, site)) = used {
-            report_launch(&object, &launch, site);
+        let mut is_unjudged = false;
+        let touched = loaders.iter().map(|launches| launches.judge(context, object.base()));
+        let used = given.iter().map(said).chain(touched).find_map(|verdict| {
+            is_unjudged |= matches!(verdict, Verdict::Unknown);
+            if let Verdict::Used(launch, site) = verdict { Some((launch, site)) } else { None }
+        });
+        match used {
+            Some((launch, site)) => report_launch(&object, &launch, site),
+            None => _ = UNJUDGED.fetch_add(is_unjudged.into(), Ordering::Relaxed),
         }
     }
 }
 
-/// The launch and site that last reached an object through a loaded pointer, if that launch is in `span`.
-fn last_touch(context: &Context, object: &Object, span: &Span) -> Option<(Launch, u32)> {
-    let touch: Touch = context.fetch(context.block + Touch::offset_of(object.base())).ok()?;
-    let (site, token) = (touch.site_for(object.base())?, Token(touch.token));
-    let entry = launch::entry(token.number()).filter(|entry| !token.in_graph() && span.contains(&entry.fence.point))?;
-    Some((entry.launch, site))
+/// Reports the first of one stream's uses that is certain. If none is, it adds them all to `suspect`.
+fn report_or_suspect(object: &Object, uses: Vec<Use>, mut suspect: Suspect) -> Option<Suspect> {
+    for used in uses {
+        match used {
+            Use::Launch(launch, Evidence::Word(position)) => suspect.given.push((launch, position)),
+            Use::Replay(nodes, start) => suspect.given.extend(nodes.iter().map(|&(node, word)| (node, start + word))),
+            Use::Launch(launch, Evidence::Site(site)) => {
+                report_launch(object, &launch, site);
+                return None;
+            }
+            Use::Copy { moment, bytes, needs } => {
+                faults::drain_all();
+                let (size, address) = (bytes.end - bytes.start, Some(object.base() + bytes.start));
+                report::folded((Check::StreamOrder, moment.stack), 0, || Finding {
+                    access: Some(Access { needs, size, address, align: 1 }),
+                    call: Some(moment.describe()),
+                    ..finding(object)
+                });
+                return None;
+            }
+        }
+    }
+    Some(suspect)
 }
 
 fn report_launch(object: &Object, launch: &Launch, site: u32) {

@@ -9,8 +9,8 @@ use std::mem::offset_of;
 use std::sync::LazyLock;
 
 use capsan_capability::device::{
-    CALL_DEPTH, Context, FaultRecord, FaultRing, MALLOC_GRANULE_SHIFT, MallocEntry, RING_RECORDS, SEEN_ENTRIES,
-    STRAY_WORDS, Seen,
+    CALL_DEPTH, Context, FaultRecord, FaultRing, LANES, Lane, MALLOC_GRANULE_SHIFT, MallocEntry, RING_RECORDS,
+    SEEN_ENTRIES, STRAY_WORDS, Seen,
 };
 use capsan_capability::tag::{self, Zone, stack};
 use capsan_capability::{Permissions, extent};
@@ -103,6 +103,7 @@ impl Features {
             (self.searches || self.allocates, include_str!("search.ptx")),
             (self.searches, include_str!("judge.ptx")),
             (self.searches, include_str!("narrow.ptx")),
+            (self.searches, include_str!("tensor.ptx")),
             (self.allocates, include_str!("heap.ptx")),
             (self.prints, include_str!("format.ptx")),
         ];
@@ -175,6 +176,8 @@ static CONSTANTS: LazyLock<FxHashMap<&str, String>> = LazyLock::new(|| {
         ("CONTEXT_SEEN_KEY", offset_of!(Context, seen) + offset_of!(Seen, key)),
         ("CONTEXT_SEEN_THREADS", offset_of!(Context, seen) + offset_of!(Seen, threads)),
         ("CONTEXT_STRAYS", offset_of!(Context, strays)),
+        ("CONTEXT_LANE_RANGES", offset_of!(Context, lanes) + offset_of!(Lane, ranges)),
+        ("LANE_BYTES", size_of::<Lane>()),
         ("SEEN_BYTES", size_of::<Seen>()),
         ("ZONE_BYTES", size_of::<Zone>()),
         ("MALLOC_BYTES", size_of::<MallocEntry>()),
@@ -211,6 +214,8 @@ static CONSTANTS: LazyLock<FxHashMap<&str, String>> = LazyLock::new(|| {
         ("READ", Permissions::READ.bits().into()),
         ("ZONE_SHIFT", tag::ZONE_SHIFT),
         ("ZONE_BITS", tag::ZONE_COUNT.ilog2()),
+        ("LANE_SHIFT", Lane::TOKEN_SHIFT),
+        ("LANE_BITS", LANES.ilog2()),
         ("MARK_SHIFT", stack::MARK_SHIFT),
         ("EPOCH_SHIFT", stack::EPOCH_SHIFT),
         ("OBJECT_SHIFT", extent::OBJECT_SHIFT),
