@@ -147,6 +147,17 @@ def test_a_recurring_size_reuses_its_mappings_and_is_still_checked(capsan, progr
     assert "forced-reuse" not in run.caveats
 
 
+@pytest.mark.parametrize(
+    ("rounds", "options"),
+    [(20_000, []), (3000, ["--kernel-name-exclude", "kns=stamp", "--allow-unchecked"])],
+    ids=["checked", "canaries"],
+)
+def test_recurring_buffers_keep_their_bytes_on_four_threads(capsan, nvcc, rounds, options):
+    run = capsan.run(nvcc.build(TESTS / "heap" / "recurring.cu", CASES), rounds, options=options)
+    assert (run.status, run.findings, run.stdout) == (0, [], "0\n"), run
+    assert "forced-reuse" not in run.caveats, run
+
+
 @pytest.mark.parametrize("heap", HEAPS)
 def test_another_process_shares_buffers_with_their_bounds(capsan, program, heap):
     capsan.run(program, "share", 0, options=["--heap", heap]).assert_clean()

@@ -30,6 +30,8 @@ pub struct Stream {
     pub lookers: Lookers,
     /// Those of them that a free could overtake.
     pub loaders: Loaders,
+    /// Whether it has allocated in stream order.
+    pub allocates: AtomicBool,
     lane: OnceLock<Option<Lane>>,
     key: Key,
     /// Whether a capture began here and is still open.
@@ -221,8 +223,8 @@ impl Stream {
             context.timeline.stream(flags & CU_STREAM_NON_BLOCKING == 0)
         };
         let marking = Mutex::new(Marking { cell: context.cells.take(), ..Marking::default() });
-        let (lookers, loaders, lane, is_origin) = Default::default();
-        let stream = Self { handle, context, order, lookers, loaders, lane, key, is_origin, marking };
+        let (lookers, loaders, allocates, lane, is_origin) = Default::default();
+        let stream = Self { handle, context, order, lookers, loaders, allocates, lane, key, is_origin, marking };
         let mut streams = STREAMS.write();
         if handle != CUstream::LEGACY || !streams.is_empty() {
             note_several();

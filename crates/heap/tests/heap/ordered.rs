@@ -130,6 +130,28 @@ fn hold(heap: &TestHeap, block: &Block) -> u64 {
 }
 
 #[test]
+fn mixed_sizes_on_several_queues_settle_too() {
+    let (heap, mut random) = (heap(dense()), 1_u32);
+    let mut live: [Option<Block>; 12] = Default::default();
+    let (mut gates, mut costs) = (Vec::new(), Vec::new());
+    for round in 1..=300_000 {
+        random = random.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+        let place = (random >> 8) as usize % live.len();
+        let queue = Some(place as u64 % 4);
+        gates.extend(live[place].take().map(|block| free_behind_gate(&heap, &block, queue)));
+        let size = [3000, 40_000, 300_000, MIB, 2 * MIB, 3_000_000, 5_000_000][(random >> 16) as usize % 7];
+        live[place] = heap.allocate(Request { queue, ..request(size) }, ()).ok();
+        if round % 400 == 0 {
+            gates.drain(..).for_each(|gate| gate.wait());
+        }
+        costs.extend((round % 100_000 == 0).then(|| heap.memory().0.lock().microseconds));
+    }
+    let cost = (costs[2] - costs[1]) as f64 / 100_000.0;
+    println!("mixed sizes: {cost:.2} us of driver calls");
+    assert!(cost < 5.0);
+}
+
+#[test]
 fn a_pool_keeps_what_its_threshold_allows() {
     for (threshold, kept) in [(0, 256), (300 * MIB, 556), (u64::MAX, 1000)] {
         let heap = heap(Options::default());

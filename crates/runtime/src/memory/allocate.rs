@@ -4,6 +4,7 @@
 //! alignment, and every call that takes the start of an allocation still accepts it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use capsan_capability::{Capability, Permissions};
 use capsan_cuda_abi::*;
@@ -138,6 +139,7 @@ unsafe fn ordered(
             || padded(history(), size, |size| query!(cuMemAllocFromPoolAsync(size, pool, stream.handle))),
         )?;
     count_pool_use(&object, true);
+    stream.allocates.store(true, Ordering::Relaxed);
     // SAFETY: the caller vouches for it.
     unsafe { *pointer = object.base() };
     publish::after_allocation();

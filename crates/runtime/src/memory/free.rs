@@ -1,6 +1,7 @@
 //! The calls that free. A bad free is reported and does nothing.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use capsan_cuda_abi::*;
@@ -118,8 +119,9 @@ fn in_stream(object: &Object, stream: &Stream) -> Status {
     fences.reserve_exact(1);
     if let (Object::Heap(allocation), Some(heap)) = (object, super::heap()) {
         heap::kill_header(heap, allocation, stream.handle);
-        // The stream itself will take recurring memory back, and needs no mark for that.
-        fences.push(stream.fence_for(if allocation.is_recurring() { 0 } else { object.size() }));
+        // A stream needs no mark to take its own recurring memory back.
+        let is_wanted_back = allocation.is_recurring() && stream.allocates.load(Ordering::Relaxed);
+        fences.push(stream.fence_for(if is_wanted_back { 0 } else { object.size() }));
         heap::retire(heap, allocation, Some(Hold { fence: Fences::new(fences), queue }));
     } else {
         fences.push(stream.fence_for(object.size()));
