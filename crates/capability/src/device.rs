@@ -20,7 +20,9 @@ pub const CALL_DEPTH: usize = 12;
 /// Each [`MallocEntry`] describes `1 << MALLOC_GRANULE_SHIFT` bytes. Each block is padded by as many.
 pub const MALLOC_GRANULE_SHIFT: u32 = 6;
 
-/// One per CUDA context, in device memory, zeroed at first. The host writes the fields up to `malloc_mask`.
+/// One per CUDA context, in device memory. The host writes the fields up to `malloc_mask`.
+///
+/// It starts zeroed, but for `touches`, which is large and waits until the first lane is taken.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Context {
@@ -35,6 +37,8 @@ pub struct Context {
     pub ranges: u64,
     /// Not 0 if the device can read pageable host memory, which makes addresses outside the owned zones legal.
     pub host_memory_legal: u64,
+    /// The address of `lanes`. A search that worked it out would have `ptxas` keep it in registers, and spill others.
+    pub lanes_address: u64,
     /// The address of a zeroed array of [`MallocEntry`], or 0 while no kernel calls `malloc`.
     pub malloc_map: u64,
     /// One less than that array's length, a power of two whose granules span at least the driver's device heap.
@@ -47,8 +51,6 @@ pub struct Context {
     pub malloc_forced_reuse: u64,
     /// How many records have been claimed in the ring.
     pub ring_head: u64,
-    /// Keeps `seen` aligned.
-    pub reserved: u64,
     /// Folds the threads of a launch that fault at one site into one record.
     pub seen: [Seen; SEEN_ENTRIES],
     /// A set of hashed pairs of objects. A kernel that stores a pointer from one object whose value lies in another

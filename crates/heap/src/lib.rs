@@ -30,7 +30,6 @@ mod parking;
 mod quarantine;
 mod space;
 mod statistics;
-mod zone;
 
 pub use allocation::{Allocation, Backing};
 pub use directory::Resolved;

@@ -61,7 +61,8 @@ impl Parking {
     }
 
     pub fn is_due(&self) -> bool {
-        self.since_sweep >= LAP
+        // Views that went back with their memory are no reason to sweep.
+        self.since_sweep >= LAP && self.parked - self.ready() >= LAP / 2
     }
 
     /// The ticket for a view of `handle`, and a ready view if there is one that `is_usable`.

@@ -213,8 +213,10 @@ impl Context {
             waiters: AtomicUsize::new(0),
             failure: AtomicU32::new(0),
         };
-        cuda!(cuMemsetD8Async(block, 0, size_of::<device::Context>(), side))?;
+        cuda!(cuMemsetD8Async(block, 0, offset_of!(device::Context, touches), side))?;
         context.set_field(offset_of!(device::Context, ring), context.faults.device_address())?;
+        context
+            .set_field(offset_of!(device::Context, lanes_address), block + offset_of!(device::Context, lanes) as u64)?;
         context.set_field(offset_of!(device::Context, host_memory_legal), host_memory_legal.into())?;
         Ok(context)
     }

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use capsan_order::{Clock, Point};
 use parking_lot::Mutex;
 
-use super::node::{KernelNode, Node, Work};
+use super::kernel::KernelNode;
+use super::node::{Node, Work};
 use super::replay::is_addressable;
 use crate::context::Context;
 use crate::memory::{Lane, USAGE_BYTES};

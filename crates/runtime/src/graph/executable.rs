@@ -8,7 +8,8 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::binding::{self, BoundCopy, BoundKernel};
 use super::evidence::{self, Traces};
-use super::node::{KernelNode, Node, Work};
+use super::kernel::KernelNode;
+use super::node::{Node, Work};
 use super::replay::{Executable, is_addressable};
 use super::walk;
 use crate::code::Plan;

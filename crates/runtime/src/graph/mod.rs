@@ -7,6 +7,7 @@
 mod binding;
 mod evidence;
 mod executable;
+mod kernel;
 mod node;
 mod replay;
 mod walk;
@@ -15,7 +16,7 @@ use capsan_cuda_abi::*;
 
 pub use self::binding::{bind_kernel, captured_copy};
 pub use self::executable::context_ended;
-pub use self::node::node;
+pub use self::kernel::node;
 use crate::driver::{Status, real};
 use crate::hook::Forward;
 use crate::launch::{Arguments, Given};

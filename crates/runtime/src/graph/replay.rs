@@ -8,7 +8,8 @@ use capsan_events::{Check, Finding, Kind};
 use rustc_hash::FxHashMap;
 
 use super::evidence::Traces;
-use super::node::{KernelNode, Node, Watched, Work};
+use super::kernel::KernelNode;
+use super::node::{Node, Watched, Work};
 use super::walk::Place;
 use crate::code::{self, Plan};
 use crate::driver::Status;

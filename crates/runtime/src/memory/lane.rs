@@ -4,17 +4,18 @@
 
 use std::collections::VecDeque;
 use std::mem::offset_of;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use capsan_capability::device::{self, LANES};
-use parking_lot::Mutex;
+use capsan_capability::device::{self, LANES, TOUCHES, Touch};
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::context::Context;
 use crate::driver::Status;
 use crate::stream::Stream;
 
-/// The lanes of a context that have no owner, longest unused first.
-pub struct Lanes(Mutex<VecDeque<(u32, bool)>>);
+/// The lanes of a context that have no owner, longest unused first, each with whether it has had one.
+#[derive(Default)]
+pub struct Lanes(OnceLock<Mutex<VecDeque<(u32, bool)>>>);
 
 /// One lane, until this is dropped.
 pub struct Lane {
@@ -25,16 +26,22 @@ pub struct Lane {
     ranges: Mutex<u64>,
 }
 
-impl Default for Lanes {
-    fn default() -> Self {
-        Self(Mutex::new((1..LANES as u32).map(|index| (index, false)).collect()))
+impl Lanes {
+    fn of(context: &Context) -> MutexGuard<'_, VecDeque<(u32, bool)>> {
+        let open = || {
+            let (_entered, touches) = (context.enter(), context.block + offset_of!(device::Context, touches) as u64);
+            let cleared = cuda!(cuMemsetD8Async(touches, 0, TOUCHES * size_of::<Touch>(), context.side))
+                .and_then(|()| cuda!(cuStreamSynchronize(context.side)));
+            Mutex::new((1..LANES as u32).filter(|_| cleared.is_ok()).map(|index| (index, false)).collect())
+        };
+        context.lanes.0.get_or_init(open).lock()
     }
 }
 
 impl Lane {
     /// A zeroed lane, unless they are all taken.
     pub fn take(context: &Arc<Context>) -> Option<Self> {
-        let (index, was_used) = context.lanes.0.lock().pop_front()?;
+        let (index, was_used) = Lanes::of(context).pop_front()?;
         let lane = Self { index, context: Arc::clone(context), ranges: Mutex::new(0) };
         let zeros = device::Lane::default();
         (!was_used || context.write(lane.address(0), bytemuck::bytes_of(&zeros)).is_ok()).then_some(lane)
@@ -74,6 +81,6 @@ impl Lane {
 
 impl Drop for Lane {
     fn drop(&mut self) {
-        self.context.lanes.0.lock().push_back((self.index, true));
+        Lanes::of(&self.context).push_back((self.index, true));
     }
 }
