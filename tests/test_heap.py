@@ -138,7 +138,7 @@ def test_a_stale_pointer_is_caught_after_churn(capsan, program, options, env):
     assert ("table-heap" in run.caveats) == bool(options or env)
 
 
-@pytest.mark.parametrize(("size", "rounds"), [(2 * MIB, 40_000), (5_000_000, 40_000), (MIB, 200_000)])
+@pytest.mark.parametrize(("size", "rounds"), [(2 * MIB, 60_000), (5_000_000, 60_000), (MIB, 320_000)])
 def test_a_recurring_size_reuses_its_mappings_and_is_still_checked(capsan, program, size, rounds):
     run = capsan.run(program, "recurring", size, rounds)
     assert run.kinds == ["use-after-free", "use-after-free", "out-of-bounds"], run

@@ -42,8 +42,9 @@ def test_each_of_thousands_of_frees_is_reported_or_counted(capsan, program):
     assert found > 0.9 * int(run.stdout), run
 
 
-def test_a_kernel_that_kept_no_record_is_counted(capsan, program):
-    assert capsan.run(program, "launch_before_the_second_stream").caveats == {}
-    run = capsan.run(program, "launch_before_the_second_stream", "bug")
+@pytest.mark.parametrize("scenario", ["launch_before_the_second_stream", "use_is_crowded_out"])
+def test_a_free_with_no_record_is_counted(capsan, program, scenario):
+    assert capsan.run(program, scenario).caveats == {}
+    run = capsan.run(program, scenario, "bug")
     assert (run.findings, run.caveats) == ([], {"unjudged-free": 1}), run
     assert "1 free not ordered after kernels that may have used the buffer" in run.stderr

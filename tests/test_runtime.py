@@ -127,6 +127,12 @@ def test_proved_launches_run_their_original_code(capsan, work, scenario, removal
     assert run.coverage["proved_launches"] == proved, run
 
 
+def test_a_stored_tensor_map_is_stale_after_a_sweep_has_wiped_its_header(capsan, memory):
+    scenario, env = "constant_tensor_map_outlives_its_buffer", {"CAPSAN_TEST_RANGES": "16"}
+    _, buggy = check_both(capsan, memory, MEMORY, scenario, KINDS_OF_MEMORY[scenario], env=env)
+    assert buggy.report["heaps"][0]["sweeps"] > 0
+
+
 def test_every_faulting_launch_is_counted(capsan, work):
     (finding,) = capsan.run(work, "faulting_launch_proves_nothing", "bug").findings
     assert (finding["count"], finding["threads"]) == (10, 10)

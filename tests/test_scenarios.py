@@ -20,3 +20,18 @@ def test_scenario(capsan, nvcc, source, name, kind, marker, debug):
     capsan.run(program, name, "ok", timeout=30).assert_clean()
     if kind != "none":
         capsan.run(program, name, "bug", timeout=30).assert_found(kind, source, f"<- {marker}")
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("debug", ["-lineinfo", "-G"], ids=["lineinfo", "debug"])
+@pytest.mark.parametrize(
+    "source",
+    [*sorted((TESTS / "scenarios").glob("*.cu")), TESTS / "runtime" / "memory.cu"],
+    ids=lambda source: source.stem,
+)
+def test_ptxas_takes_the_twin_of_a_whole_module(capsan, nvcc, tmp_path, source, debug):
+    """The CPU device accepts more than `ptxas` does, and kernels that share helpers have crashed it."""
+    twin = tmp_path / "twin.ptx"
+    run = capsan.command("instrument", nvcc.build(source, "-ptx", debug=debug, arch="sm_90a"), "-o", twin)
+    assert run.status == 0, run
+    assert "Compiling entry function" in nvcc.assemble(twin, "sm_90a")

@@ -293,6 +293,7 @@ SCENARIO(constant_tensor_map_outlives_its_buffer) {
     const CUtensorMap map = map_of(data);
     CHECK(cudaMemcpyToSymbol(constant_map, &map, sizeof map));
     if (bug) CHECK(cudaFree(data));
+    for (int round = 0; round < 40; ++round) CHECK(cudaFree(device_array(kCount, 0)));
     store_constant_tile<<<1, 1>>>();
 }
 

@@ -163,3 +163,11 @@ SCENARIO(launch_before_the_second_stream) {
     if (!bug) CHECK(cudaDeviceSynchronize());
     CHECK(cudaFreeAsync(data, new_stream()));
 }
+
+// Too many launches that leave the buffer alone come after the one that used it.
+SCENARIO(use_is_crowded_out) {
+    Streams streams;
+    for (int round = 0; round < 20; ++round) store_when<<<1, 1, 0, streams.user>>>(streams.data, round == 0);
+    if (!bug) CHECK(cudaStreamSynchronize(streams.user));
+    streams.free_later();
+}

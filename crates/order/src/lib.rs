@@ -17,4 +17,4 @@ mod uses;
 
 pub use clock::{Clock, Point};
 pub use stream::{Stream, Timeline};
-pub use uses::Uses;
+pub use uses::{MOST_IN_DOUBT, Uses};

@@ -5,7 +5,7 @@ use parking_lot::Mutex;
 use crate::{Clock, Point};
 
 /// How many uses in doubt are kept for each stream.
-const MOST_IN_DOUBT: usize = 8;
+pub const MOST_IN_DOUBT: usize = 8;
 
 /// The last certain use on each stream and the doubtful ones after it, each with a `T` that describes it.
 #[derive(Debug)]

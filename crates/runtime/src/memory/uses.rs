@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use capsan_capability::Permissions;
 use capsan_events::{Access, Check, Finding, Kind};
-use capsan_order::{Clock, Point};
+use capsan_order::{Clock, MOST_IN_DOUBT, Point};
 use parking_lot::Mutex;
 
 use super::loaders::{Overtaken, loaders_after};
@@ -64,6 +64,8 @@ pub struct Suspects(Mutex<Vec<(Fence, Object, Suspect)>>);
 struct Suspect {
     /// Launches that were given it, each with the position of its word.
     given: Vec<(Launch, u64)>,
+    /// Whether there may have been more of those, too early to be remembered.
+    is_partial: bool,
     loaders: Vec<Overtaken>,
 }
 
@@ -123,7 +125,8 @@ pub fn overtake(object: &Object, clock: &Clock) -> Vec<Fence> {
         let loaders = loaders.extract_if(.., |one| Arc::ptr_eq(&one.0, &stream)).flat_map(|one| one.1).collect();
         let fence = stream.fence();
         fences.extend((!uses.is_empty()).then(|| fence.clone()));
-        if let Some(suspect) = report_or_suspect(object, uses, Suspect { given: Vec::new(), loaders }) {
+        let suspect = Suspect { given: Vec::new(), is_partial: uses.len() >= MOST_IN_DOUBT, loaders };
+        if let Some(suspect) = report_or_suspect(object, uses, suspect) {
             stream.context.suspects.0.lock().push((fence, object.clone(), suspect));
         }
     }
@@ -133,13 +136,13 @@ pub fn overtake(object: &Object, clock: &Clock) -> Vec<Fence> {
 /// Reports those overtaken launches that have ended and did use the object.
 pub fn judge_overtaken(context: &Context) {
     let ended: Vec<_> = context.suspects.0.lock().extract_if(.., |(fence, ..)| fence.has_passed()).collect();
-    for (_, object, Suspect { given, loaders }) in ended {
+    for (_, object, Suspect { given, is_partial, loaders }) in ended {
         let said = |&(launch, position): &(Launch, u64)| match context.usage.read(context, position, 1).as_deref() {
             Some(&[Some(site)]) => Verdict::Used(launch, site),
             Some(_) => Verdict::Unused,
             None => Verdict::Unknown,
         };
-        let mut is_unjudged = false;
+        let mut is_unjudged = is_partial;
         let touched = loaders.iter().map(|launches| launches.judge(context, object.base()));
         let used = given.iter().map(said).chain(touched).find_map(|verdict| {
             is_unjudged |= matches!(verdict, Verdict::Unknown);

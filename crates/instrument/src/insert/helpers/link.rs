@@ -116,7 +116,7 @@ impl<'t> Linker<'t> {
             // A function may have only one result, so two come back as an array.
             _ => writeln!(
                 out,
-                "\t{{\n\t.param .align 16 .b8 __capsan_pair[16];\n\tcall (__capsan_pair), {target};\n\tld.param.v2.b64 {{{}}}, [__capsan_pair];\n\t}}",
+                "\t{{\n\t.param .align 16 .b8 __capsan_results[16];\n\tcall (__capsan_results), {target};\n\tld.param.v2.b64 {{{}}}, [__capsan_results];\n\t}}",
                 call.outputs.join(", ")
             ),
         }
