@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support import TESTS
+from support import ROOT, TESTS
 
 # The expectation is a kind of finding, and then the marker of its line if that is not the scenario's name.
 SCENARIOS = [
@@ -26,12 +26,13 @@ def test_scenario(capsan, nvcc, source, name, kind, marker, debug):
 @pytest.mark.parametrize("debug", ["-lineinfo", "-G"], ids=["lineinfo", "debug"])
 @pytest.mark.parametrize(
     "source",
-    [*sorted((TESTS / "scenarios").glob("*.cu")), TESTS / "runtime" / "memory.cu"],
+    [*sorted((TESTS / "scenarios").glob("*.cu")), TESTS / "runtime" / "memory.cu", TESTS / "pools" / "declared.cu"],
     ids=lambda source: source.stem,
 )
 def test_ptxas_takes_the_twin_of_a_whole_module(capsan, nvcc, tmp_path, source, debug):
     """The CPU device accepts more than `ptxas` does, and kernels that share helpers have crashed it."""
     twin = tmp_path / "twin.ptx"
-    run = capsan.command("instrument", nvcc.build(source, "-ptx", debug=debug, arch="sm_90a"), "-o", twin)
+    ptx = nvcc.build(source, "-ptx", f"-I{ROOT / 'include'}", debug=debug, arch="sm_90a")
+    run = capsan.command("instrument", ptx, "-o", twin)
     assert run.status == 0, run
     assert "Compiling entry function" in nvcc.assemble(twin, "sm_90a")

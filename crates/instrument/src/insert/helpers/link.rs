@@ -10,6 +10,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 /// The most lines that inlining may add to a twin.
 const MOST_INLINED_LINES: usize = 8000;
 
+/// No other name in a twin or in `capsan.h` starts so. One that did could hide a helper from its call.
+const PREFIX: &str = "__capsan_helper_";
+
 /// One `#function`.
 struct Helper<'t> {
     /// The type and register of each.
@@ -109,7 +112,7 @@ impl<'t> Linker<'t> {
 
     fn call(&mut self, out: &mut String, call: &Signature<'_>) -> std::fmt::Result {
         self.define(call.name)?;
-        let target = format!("__capsan_{}, ({})", call.name, call.inputs.join(", "));
+        let target = format!("{PREFIX}{}, ({})", call.name, call.inputs.join(", "));
         match call.outputs[..] {
             [] => writeln!(out, "\tcall {target};"),
             [result] => writeln!(out, "\tcall ({result}), {target};"),
@@ -140,7 +143,7 @@ impl<'t> Linker<'t> {
             ),
         };
         let body: Vec<String> = helper.body.iter().map(|line| line.replace("ret;", "bra __capsan_return;")).collect();
-        let mut text = format!(".func {result}__capsan_{name}({parameters})\n{{\n{locals}");
+        let mut text = format!(".func {result}{PREFIX}{name}({parameters})\n{{\n{locals}");
         self.resolve(&mut text, body.iter().map(String::as_str), false)?;
         writeln!(self.definitions, "{text}__capsan_return:\n{ending}\tret;\n}}")
     }

@@ -61,7 +61,7 @@ pub(crate) mod thread {
     pub const OBJECTS: usize = 32;
 }
 
-/// How an access is described to `__capsan_judge`.
+/// How an access is described to `judge`.
 pub(crate) mod how {
     pub const NEEDS: u32 = 7;
     pub const WORD: u32 = 8;
