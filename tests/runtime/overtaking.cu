@@ -167,7 +167,8 @@ SCENARIO(launch_before_the_second_stream) {
 // Too many launches that leave the buffer alone come after the one that used it.
 SCENARIO(use_is_crowded_out) {
     Streams streams;
-    for (int round = 0; round < 20; ++round) store_when<<<1, 1, 0, streams.user>>>(streams.data, round == 0);
+    int *yes = device_array(1, 1), *no = device_array(1, 0);
+    for (int round = 0; round < 20; ++round) store_if<<<1, 1, 0, streams.user>>>(streams.data, round == 0 ? yes : no);
     if (!bug) CHECK(cudaStreamSynchronize(streams.user));
     streams.free_later();
 }
