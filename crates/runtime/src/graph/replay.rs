@@ -18,7 +18,7 @@ use crate::hook::Forward;
 use crate::launch::{self, Entry, Launch, Launcher};
 use crate::memory::{self, Evidence, Found, Moment, Object, Origin, Use};
 use crate::stream::Stream;
-use crate::{limits, report, wait};
+use crate::{report, wait};
 
 /// One executable graph.
 pub struct Executable {
@@ -99,12 +99,7 @@ impl Executable {
         }
         let wants_mark =
             summary.launch.is_some_and(|launch| launch.kernel.tables.is_none()) && launch::before_unchecked();
-        if summary.allocates {
-            limits::prepare_malloc(&stream.context)?;
-        }
-        if summary.looks_up {
-            memory::publish(stream, None, true)?;
-        }
+        launch::before_twin(stream, summary.allocates, summary.looks_up, None, true)?;
         let number = launch::take_numbers(summary.launches);
         let lane = self.traces.before_replay(stream, number, summary.looks_up && !summary.lacks_touches);
         let status = forward();

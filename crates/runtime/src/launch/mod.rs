@@ -30,9 +30,10 @@ pub use self::tensor_map::{report_freed_tensor, tensors_in};
 use crate::code::{self, Instance, Plan};
 use crate::driver::Status;
 use crate::hook::{Call, Forward, Hook, with_local};
+use crate::memory::Lane;
 use crate::stack::StackId;
 use crate::stream::{self, Stream};
-use crate::{context, faults, memory, report, wait};
+use crate::{context, faults, limits, memory, report, wait};
 
 /// This module's entry points.
 pub const ALL_HOOKS: &[&[Hook]] = &[HOOKS, tensor_map::HOOKS];
@@ -75,6 +76,21 @@ hooks! { call, forward;
         => forward().map(|()| std::slice::from_raw_parts(launches, count as usize).iter().for_each(|launch| {
             count_unseen(launch.function, call.stream(launch.hStream), "it spans several devices");
         }));
+}
+
+/// Does what must come before a twin runs in `stream`. If it looks pointers up, its launch must then be noted.
+#[inline]
+pub fn before_twin(
+    stream: &Arc<Stream>,
+    allocates: bool,
+    looks_up: bool,
+    lane: Option<&Lane>,
+    may_wait: bool,
+) -> Status {
+    if allocates {
+        limits::prepare_malloc(&stream.context)?;
+    }
+    if looks_up { memory::publish(stream, lane, may_wait) } else { Ok(()) }
 }
 
 /// Waits for a launch, if the user asked for that. The program finds an error when it next waits itself.

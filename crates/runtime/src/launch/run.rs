@@ -14,9 +14,9 @@ use super::{Arguments, Choice, Entry, Launch, Run, choice, log, scan, tensor_map
 use crate::code::{Identity, Instance, Loaded, Plan, Twins, Unchecked};
 use crate::driver::Status;
 use crate::fence::Fence;
+use crate::graph;
 use crate::memory::{self, Use};
 use crate::stream::Stream;
-use crate::{graph, limits};
 
 /// Every so many launches get a mark, so that a long queue can be told from a stalled one.
 const MARK_INTERVAL: u64 = 64;
@@ -119,19 +119,13 @@ impl Attempt<'_> {
         usage: u64,
     ) -> Status<Point> {
         let kernel = loaded.kernel;
-        let lane = kernel.looks_up.then(|| self.stream.lane()).flatten();
+        // A kernel with no room for the appended parameter has one token for all its launches.
+        let lane = (kernel.looks_up && kernel.appended_at.is_some()).then(|| self.stream.lane()).flatten();
         let token = Token::of_launch(loaded.identity.number, launch.number).in_lane(lane.map_or(0, |lane| lane.index));
         choice::audit(token, is_audited);
         twins.copy_attributes(loaded);
         self.arguments.append(kernel, token, usage);
-        if kernel.allocates {
-            limits::prepare_malloc(&self.stream.context)?;
-        }
-        // A kernel with no room for the appended parameter has one token for all its launches.
-        let lane = lane.filter(|_| kernel.appended_at.is_some());
-        if kernel.looks_up {
-            memory::publish(self.stream, lane, loaded.identity.may_wait)?;
-        }
+        super::before_twin(self.stream, kernel.allocates, kernel.looks_up, lane, loaded.identity.may_wait)?;
         let status = self.request.submit(loaded.function, self.arguments.pointers(kernel, true));
         let point = self.stream.order.enqueue();
         if kernel.looks_up {

@@ -8,7 +8,6 @@ use parking_lot::Mutex;
 use super::object::{Object, Origin};
 use crate::context;
 use crate::driver::{self, Status};
-use crate::heap::Heap;
 
 /// What capsan knows of one of the driver's pools.
 #[derive(Default)]
@@ -74,7 +73,8 @@ fn share_pool(pool: CUmemoryPool, peer: &CUmemAccessDesc) -> Status {
         Some(owner)
             if peer.flags != CU_MEM_ACCESS_FLAGS_PROT_NONE && peer.location.type_ == CU_MEM_LOCATION_TYPE_DEVICE =>
         {
-            opened_heap().map_or(Ok(()), |_| super::set_peer(owner, peer.location.id, true))
+            open_heap();
+            super::set_peer(owner, peer.location.id, true)
         }
         _ => Ok(()),
     }
@@ -97,7 +97,8 @@ unsafe fn correct_usage(pool: CUmemoryPool, attribute: u32, value: *mut u64) {
 }
 
 fn set_threshold(pool: CUmemoryPool, threshold: u64) {
-    let Some((device, heap)) = device_of(pool).zip(opened_heap()) else { return };
+    open_heap();
+    let Some((device, heap)) = device_of(pool).zip(super::heap()) else { return };
     let mut pools = POOLS.lock();
     pools.entry(pool).or_default().threshold = threshold;
     let thresholds = pools.values().filter(|pool| pool.device == Some(device)).map(|pool| pool.threshold);
@@ -114,7 +115,6 @@ fn trim(pool: CUmemoryPool, keep: u64) {
 }
 
 /// The heap is opened with the first context.
-fn opened_heap() -> Option<&'static Heap> {
+fn open_heap() {
     let _ = context::current();
-    super::heap()
 }
