@@ -42,7 +42,15 @@ def test_each_of_thousands_of_frees_is_reported_or_counted(capsan, program):
     assert found > 0.9 * int(run.stdout), run
 
 
-@pytest.mark.parametrize("scenario", ["launch_before_the_second_stream", "use_is_crowded_out"])
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "launch_before_the_second_stream",
+        "argument_before_the_second_stream",
+        "use_is_crowded_out",
+        "loader_is_crowded_out",
+    ],
+)
 def test_a_free_with_no_record_is_counted(capsan, program, scenario):
     assert capsan.run(program, scenario).caveats == {}
     run = capsan.run(program, scenario, "bug")

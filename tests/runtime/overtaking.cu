@@ -172,3 +172,20 @@ SCENARIO(use_is_crowded_out) {
     if (!bug) CHECK(cudaStreamSynchronize(streams.user));
     streams.free_later();
 }
+
+// The same for an argument, whose uses are not noted while the program has one stream.
+SCENARIO(argument_before_the_second_stream) {
+    int* data = device_array(1, 0);
+    store_when<<<1, 1>>>(data, true);
+    if (!bug) CHECK(cudaDeviceSynchronize());
+    CHECK(cudaFreeAsync(data, new_stream()));
+}
+
+// The launch that loaded the pointer is too far back in its stream to be remembered.
+SCENARIO(loader_is_crowded_out) {
+    Streams streams;
+    int **table = device_array(1, streams.data), **other = device_array(1, streams.allocate());
+    for (int round = 0; round < 70000; ++round) through<<<1, 1, 0, streams.user>>>(round == 0 ? table : other);
+    if (!bug) CHECK(cudaStreamSynchronize(streams.user));
+    streams.free_later();
+}

@@ -12,7 +12,7 @@ use crate::context::{self, Context};
 use crate::driver::Status;
 use crate::fence::{Cell, Fence, Mark};
 use crate::hook::with_local;
-use crate::memory::{Lane, Loaders, Lookers};
+use crate::memory::{self, Lane, Loaders, Lookers};
 
 /// A stream writes a mark when it has freed this many bytes, or this many times, since its last.
 const BYTES_FOR_A_MARK: u64 = 4 << 20;
@@ -101,7 +101,9 @@ pub fn context_ended(context: &Context) {
 
 /// Notes that the program has a stream besides the legacy one.
 pub fn note_several() {
-    SEVERAL.store(true, Ordering::Relaxed);
+    if !SEVERAL.swap(true, Ordering::Relaxed) {
+        memory::note_unrecorded();
+    }
 }
 
 /// Whether one operation can overtake another at all.

@@ -23,6 +23,8 @@ pub struct Traces {
     /// How many of the words its nodes have.
     count: usize,
     last_replay: Option<Point>,
+    /// The last replay after which a stream was told to clear the words.
+    last_clearing: Option<Point>,
 }
 
 /// Zeroed device memory, which lasts as long as its context.
@@ -84,7 +86,12 @@ impl Traces {
     }
 
     /// Has the stream move the words among the context's own, and gives their position there.
+    ///
+    /// It gives none while another stream may yet clear them, since the driver orders only the replays themselves.
     pub fn keep_words(&self, stream: &Stream) -> Option<u64> {
+        if self.last_clearing.as_ref().is_some_and(|last| last.stream() != stream.order.id() && !last.is_complete()) {
+            return None;
+        }
         let words = self.words.as_ref().filter(|words| self.count > 0 && words.context.handle == stream.context.handle);
         let Words { context, address, .. } = words?;
         let _entered = context.enter();
@@ -94,8 +101,11 @@ impl Traces {
         cuda!(cuMemsetD32Async(*address, 0, self.count, stream.handle)).ok().and(kept).map(|(position, _)| position)
     }
 
-    /// Notes the operation that a replay was.
-    pub fn after_replay(&mut self, point: &Point) {
+    /// Notes the operation that a replay was, and whether its words were kept.
+    pub fn after_replay(&mut self, point: &Point, kept_words: bool) {
+        if kept_words {
+            self.last_clearing = Some(point.clone());
+        }
         self.last_replay = Some(point.clone());
     }
 

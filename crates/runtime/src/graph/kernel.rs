@@ -130,6 +130,11 @@ impl KernelNode {
         self.launch.evidence(&self.twins.as_ref()?.general, root, said)
     }
 
+    /// The same when its words cannot be read.
+    pub fn assumed_use(&self, root: usize) -> Option<(Launch, Evidence)> {
+        self.launch.evidence(&self.twins.as_ref()?.general, root, None)
+    }
+
     /// Chooses how the kernel runs, and has `set` tell the driver if that is a change.
     ///
     /// Without `repeats`, the node may run any number of times, or not be changeable later, and so takes no part in proofs.

@@ -61,13 +61,18 @@ pub struct Summary {
 }
 
 /// The nodes that were given one object.
-enum Users {
-    /// A kernel that uses it at this site.
-    Kernel(Launch, u32),
+struct Users {
+    /// One that uses it, or that is taken to if the replay's words cannot be kept.
+    first: User,
+    /// Unless one is sure to, the kernels that will each say so, in the word at this index.
+    possible: Option<Arc<[(Launch, u64)]>>,
+}
+
+#[derive(Clone, Copy)]
+enum User {
+    Kernel(Launch, Evidence),
     /// The copy at this index, and which of its sides that is.
     Copy(usize, usize),
-    /// Kernels that will each say so, in the word at this index.
-    Possible(Arc<[(Launch, u64)]>),
 }
 
 impl Executable {
@@ -111,20 +116,17 @@ impl Executable {
         }
         status?;
 
-        self.traces.after_replay(&point);
+        self.traces.after_replay(&point, words.is_some());
         summary.counters.iter().for_each(|(counter, launches)| _ = counter.fetch_add(*launches, Ordering::Relaxed));
         for (object, users) in &summary.uses {
-            match (users, words) {
-                (&Users::Kernel(launch, site), _) => {
-                    object.note_use(stream, &point, || Use::Launch(launch, Evidence::Site(site)));
+            match (users.possible.as_ref().zip(words), users.first) {
+                (Some((nodes, words)), _) => object.note_use(stream, &point, || Use::Replay(Arc::clone(nodes), words)),
+                (None, User::Kernel(launch, site)) => object.note_use(stream, &point, || Use::Launch(launch, site)),
+                (None, User::Copy(node, side)) => {
+                    if let Work::Copy(copy) = &self.nodes[node].work {
+                        copy.sides[side].0.note_use(object, &point, stream, || copy.moment);
+                    }
                 }
-                (&Users::Copy(node, side), _) if let Work::Copy(copy) = &self.nodes[node].work => {
-                    copy.sides[side].0.note_use(object, &point, stream, || copy.moment);
-                }
-                (Users::Possible(nodes), Some(words)) => {
-                    object.note_use(stream, &point, || Use::Replay(Arc::clone(nodes), words));
-                }
-                _ => {}
             }
         }
         for node in notable() {
@@ -205,40 +207,44 @@ impl Executable {
 
     /// Each live object, with one node that is sure to use it, or else all those that may.
     fn uses(&self) -> Vec<(Object, Users)> {
-        let mut found: FxHashMap<u64, (Object, Option<Users>, Vec<_>)> = FxHashMap::default();
-        let mut note = |object: &Object, certain: Option<Users>, possible: Option<(Launch, u64)>| {
+        let mut found = FxHashMap::default();
+        // A user with no word is sure.
+        let mut note = |object: &Object, user: User, word: Option<(Launch, u64)>| {
             if object.is_live() && !object.is_forgotten() {
-                let entry =
-                    found.entry(object.history().generation).or_insert_with(|| (object.clone(), None, Vec::new()));
-                entry.1 = entry.1.take().or(certain);
-                entry.2.extend(possible);
+                let new = || (object.clone(), user, Some(Vec::new()));
+                let (_, first, possible) = found.entry(object.history().generation).or_insert_with(new);
+                match (possible.as_mut(), word) {
+                    (Some(possible), Some(word)) => possible.push(word),
+                    (Some(_), None) => (*first, *possible) = (user, None),
+                    (None, _) => {}
+                }
             }
         };
         for (index, node) in self.nodes.iter().enumerate().filter(|(_, node)| node.is_enabled) {
             match &node.work {
                 Work::Kernel(kernel) => {
                     for (root, object) in kernel.bound.arguments.objects.iter().enumerate() {
-                        match object.as_ref().zip(kernel.evidence(root)) {
-                            Some((object, (launch, Evidence::Site(site)))) => {
-                                note(object, Some(Users::Kernel(launch, site)), None)
+                        match (object, kernel.evidence(root), kernel.assumed_use(root)) {
+                            (Some(object), Some((launch, Evidence::Word(word))), Some((general, site))) => {
+                                note(object, User::Kernel(general, site), Some((launch, word)));
                             }
-                            Some((object, (launch, Evidence::Word(word)))) => note(object, None, Some((launch, word))),
-                            None => {}
+                            (Some(object), Some((launch, site)), _) => note(object, User::Kernel(launch, site), None),
+                            _ => {}
                         }
                     }
                 }
                 Work::Copy(copy) => {
                     for (side, (_, found)) in copy.sides.iter().enumerate() {
                         if let Found::Object(object, _) = found {
-                            note(object, Some(Users::Copy(index, side)), None);
+                            note(object, User::Copy(index, side), None);
                         }
                     }
                 }
                 _ => {}
             }
         }
-        let users = |(object, certain, possible): (_, Option<_>, Vec<_>)| {
-            (object, certain.unwrap_or_else(|| Users::Possible(possible.into())))
+        let users = |(object, first, possible): (_, _, Option<Vec<_>>)| {
+            (object, Users { first, possible: possible.map(Arc::from) })
         };
         found.into_values().map(users).collect()
     }

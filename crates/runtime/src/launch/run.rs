@@ -74,7 +74,11 @@ impl Attempt<'_> {
         twins.has_run.store(true, Ordering::Relaxed);
 
         let position = usage.map(|(position, _)| position);
-        self.note_uses(general, &launch, &point, wants_evidence.then_some((proved_uses.as_deref(), position)));
+        // A twin that got no words says nothing, which must not pass for having used nothing.
+        let is_mute = wants_evidence && position.is_none() && !matches!(run, Run::Original);
+        let (said, would_prove) =
+            ((wants_evidence && !is_mute).then_some((proved_uses.as_deref(), position)), would_prove && !is_mute);
+        self.note_uses(general, &launch, &point, said);
         let wants_mark = would_prove || context.faults.have_happened() || launch.number.is_multiple_of(MARK_INTERVAL);
         let mark = wants_mark.then(|| self.stream.mark()).flatten();
         if let (true, Some(mark)) = (would_prove, &mark) {

@@ -33,6 +33,8 @@ type Launches = VecDeque<(Point, u64)>;
 pub struct Overtaken {
     lane: Option<u32>,
     numbers: RangeInclusive<u64>,
+    /// Whether it may have overtaken earlier ones too, which are no longer remembered.
+    is_partial: bool,
 }
 
 /// The streams that have any. One may have been destroyed since.
@@ -62,14 +64,22 @@ pub fn note_loader(stream: &Arc<Stream>, lane: Option<u32>, point: &Point, numbe
     }
 }
 
+/// Notes that the launches so far have kept no record even of their arguments, since the program had one stream.
+pub fn note_unrecorded() {
+    if let Some(last) = launch::entry(launch::count()).filter(|last| !last.fence.point.is_complete()) {
+        note_loader(&last.stream, None, &last.fence.point, last.launch.number);
+    }
+}
+
 /// Each stream with launches that do not come before `clock`, and those launches.
 pub fn loaders_after(clock: &Clock) -> Vec<(Arc<Stream>, Vec<Overtaken>)> {
     if !ANY.load(Ordering::SeqCst) {
         return Vec::new();
     }
     let after = |(lane, launches): &(Option<u32>, Launches)| {
-        let first = launches.get(launches.partition_point(|(point, _)| clock.covers(point)))?;
-        Some(Overtaken { lane: *lane, numbers: first.1..=launches.back()?.1 })
+        let covered = launches.partition_point(|(point, _)| clock.covers(point));
+        let numbers = launches.get(covered)?.1..=launches.back()?.1;
+        Some(Overtaken { lane: *lane, numbers, is_partial: covered == 0 && launches.len() == MOST_LAUNCHES })
     };
     let mut streams = STREAMS.lock();
     streams.retain(|stream| stream.loaders.prune());
@@ -108,7 +118,7 @@ impl Overtaken {
             false => token.launch(latest),
         };
         match Identity::numbered(token.kernel()) {
-            _ if number < *self.numbers.start() => Verdict::Unused,
+            _ if number < *self.numbers.start() && !self.is_partial => Verdict::Unused,
             Some(kernel) if is_own && self.numbers.contains(&number) => {
                 let launch = launch::of_token(token).unwrap_or_else(|| Launch::forgotten(kernel, token.in_graph()));
                 Verdict::Used(Launch { kernel, number, ..launch }, touch.site())

@@ -27,7 +27,7 @@ use capsan_events::{HeapFacts, TableReason};
 pub use self::allocate::{graph_allocation, variable};
 pub use self::copy::{Side, sides_of_copy, sides_of_fill};
 pub use self::lane::{Lane, Lanes};
-pub use self::loaders::{Loaders, note_loader};
+pub use self::loaders::{Loaders, note_loader, note_unrecorded};
 pub use self::object::{History, Moment, Object, Origin, Range, describe};
 pub use self::publish::{Cohort, Lookers, Published, lookers_are_running, publish};
 pub use self::query::driver_range;
