@@ -83,6 +83,11 @@ impl Arithmetic {
         if least == most {
             return Some((whole.shifted(least)?, rest.shifted(-least * divisor)?));
         }
+        // A descriptor has room for any address in dynamic shared memory, wherever that starts.
+        let is_address = rest.symbols().any(|symbol| self.solver.unknown(symbol).is_base);
+        if is_address && (least, most) == (0, 1) && self.holds_between(&rest, 0, divisor - 1, &[]) {
+            return Some((whole, rest));
+        }
         if divisor >= WRAPS_FROM && !facts.is_empty() && self.is_below(sum, divisor, facts) {
             return Some((0.into(), sum.clone()));
         }
@@ -165,14 +170,41 @@ impl Arithmetic {
         {
             return Some((quotient.clone(), remainder.clone()));
         }
+        let last = divisor.minus(&self.common_factor(dividend, divisor)?)?;
         let [quotient, remainder] = [dividend, divisor]
             .map(|limit| self.solver.function_of(&[dividend], 0, self.solver.interval(limit).1.max(0)));
-        let (expanded, last) = (dividend.minus(&self.multiply(divisor, &quotient.into())?)?, divisor.shifted(-1)?);
+        let expanded = dividend.minus(&self.multiply(divisor, &quotient.into())?)?;
         self.solver.unknown_mut(quotient).definition = vec![last.minus(&expanded)?, expanded.clone()];
         let definition = [equal(&expanded, &remainder.into())?, vec![last.minus(&remainder.into())?]].concat();
         self.solver.unknown_mut(remainder).definition = definition;
         self.launch_divisions.push([dividend.clone(), divisor.clone(), quotient.into(), remainder.into()]);
         Some((quotient.into(), remainder.into()))
+    }
+
+    /// The greatest power of two that always divides a sum, and divides a positive one that depends on the launch.
+    fn common_factor(&mut self, sum: &Affine, divisor: &Affine) -> Option<Affine> {
+        let most = 1 << sum.stride().trailing_zeros().min(8);
+        if most == 1 {
+            return Some(1.into());
+        }
+        let (divisor, limit) = (self.node(divisor)?, self.draft.constant(most));
+        let bits = self.draft.apply(Operation::Or, divisor, limit);
+        let negated = self.draft.sum(0, [(bits, -1)]);
+        let lowest = self.draft.apply(Operation::And, bits, negated);
+        Some(self.launch_symbol(lowest, (1, most.into())))
+    }
+
+    /// The sum with those remainders by launch symbols written out that would hide its being a multiple of a number.
+    pub fn expanded_by_launch(&mut self, sum: &Affine, of: i128) -> Option<Affine> {
+        let mut sum = sum.clone();
+        for [dividend, divisor, quotient, remainder] in self.launch_divisions.clone().into_iter().rev() {
+            let coefficient = sum.coefficient(remainder.symbols().next()?);
+            if coefficient % of != 0 {
+                let expansion = dividend.minus(&self.multiply(&divisor, &quotient)?)?;
+                sum = sum.plus_times(&expansion.minus(&remainder)?, coefficient)?;
+            }
+        }
+        Some(sum)
     }
 
     /// A sum, or the remainder that it spells out as `x - x / n * n`.

@@ -118,8 +118,13 @@ impl<'a> Ranges<'a, '_> {
             let end = if shape.space == Space::Global { 1 << 48 } else { 1 << 62 };
             return self.base(Named::Object(object), 0, end / align).times(align);
         }
-        let size = shape.size.map(i128::from).or(self.assumptions.dynamic_shared.map(i128::from)).unwrap_or(0);
-        let offset = self.base(Named::Object(object), 0, (SHARED_BYTES - size).max(0) / align).times(align)?;
+        let size = shape.size.map(|size| i128::from(size).into()).or_else(|| self.special("%dynamic_smem_size"))?;
+        let least = self.arithmetic.solver.interval(&size).0.max(1);
+        let offset = self.base(Named::Object(object), 0, (SHARED_BYTES - least).max(0) / align).times(align)?;
+        if let Some(symbol) = offset.symbols().next().filter(|_| size.as_constant().is_none()) {
+            let room = Affine::from(SHARED_BYTES).minus(&size)?.minus(&offset)?;
+            self.arithmetic.solver.unknown_mut(symbol).definition = vec![room];
+        }
         offset.plus_times(&self.base(Named::Rank, 0, 63), 1 << 24)
     }
 

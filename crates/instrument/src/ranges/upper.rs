@@ -104,6 +104,7 @@ impl Arithmetic {
 
     /// Steps that are all at least 0 only if a sum is always a multiple of a number.
     pub fn multiples(&mut self, sum: &Affine, of: i128) -> Option<Vec<Node>> {
+        let sum = &self.expanded_by_launch(sum, of)?;
         let (_, rest) = self
             .expanded(sum, of)
             .filter(|it| it.terms.iter().all(|term| term.1 % of == 0))

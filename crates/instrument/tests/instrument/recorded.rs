@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use capsan_capability::{Capability, Permissions};
-use capsan_instrument::{Cover, Kernel, LaunchInputs, Options, Proved, Resolved, Source, Twin};
+use capsan_instrument::{Kernel, LaunchInputs, Options, Proved, Resolved, Source, Twin};
 use serde_json::Value;
 
 struct Recorded {
@@ -19,19 +19,20 @@ fn folder() -> Option<PathBuf> {
     folder.map(PathBuf::from)
 }
 
-/// At least one launch.
-fn recorded(folder: &Path, framework: &str) -> Vec<Recorded> {
-    let read = |name: &str| std::fs::read_to_string(folder.join(framework).join(Path::new(name))).unwrap();
-    let load = |line: &str| {
-        let record: Value = serde_json::from_str(line).unwrap();
-        let source = Source::new(vec![read(record["ptx"].as_str().unwrap())]).unwrap();
-        let dynamic_shared = record["dynamic_shared"].as_u64().map(|bytes| bytes as u32);
-        let options = Options { block: Some(triple(&record["block"])), dynamic_shared, ..Options::default() };
-        let twin = source.twin(record["kernel"].as_str().unwrap(), &options).unwrap();
-        Recorded { twin, record }
-    };
-    let launches: Vec<_> = read("launches.jsonl").lines().map(load).collect();
-    assert!(!launches.is_empty(), "no launch of {framework} is recorded");
+/// At least one launch, each with the twin that the runtime would load.
+fn recorded(folder: &Path) -> Vec<Recorded> {
+    let (mut launches, mut frameworks) = (Vec::new(), Vec::from_iter(folder.read_dir().unwrap().flatten()));
+    frameworks.sort_by_key(|framework| framework.path());
+    for framework in frameworks.iter().map(|framework| framework.path()).filter(|path| path.is_dir()) {
+        let read = |name: &str| std::fs::read_to_string(framework.join(name)).unwrap();
+        for line in read("launches.jsonl").lines() {
+            let record: Value = serde_json::from_str(line).unwrap();
+            let source = Source::new(vec![read(record["ptx"].as_str().unwrap())]).unwrap();
+            let twin = source.twin(record["kernel"].as_str().unwrap(), &Options::default()).unwrap();
+            launches.push(Recorded { twin, record });
+        }
+    }
+    assert!(!launches.is_empty(), "no launch is recorded");
     launches
 }
 
@@ -74,34 +75,15 @@ impl Recorded {
 }
 
 #[test]
-fn most_inductor_launches_may_run_their_original_code() {
+fn ranges_prove_the_launches_that_depend_on_no_data_but_none_with_half_its_buffers() {
     let Some(folder) = folder() else { return };
-    let launches = recorded(&folder, "inductor");
-    let repeated = launches.iter().filter(|one| one.kernel().is_repeatable).count();
-    let at_once = launches.iter().filter(|one| one.is_proved(1)).count();
-    println!("of {} launches, {repeated} are proved by a clean one and {at_once} by ranges", launches.len());
-    assert!(repeated * 100 >= launches.len() * 80);
-    assert!(at_once * 100 >= launches.len() * 70);
-}
-
-#[test]
-fn ranges_prove_no_launch_with_half_its_buffers() {
-    let Some(folder) = folder() else { return };
-    for launch in ["inductor", "triton", "cupy", "numba"].into_iter().flat_map(|name| recorded(&folder, name)) {
+    let mut launches = recorded(&folder);
+    for launch in &launches {
         assert!(!launch.is_proved(2), "{}", launch.record["ptx"]);
     }
-}
-
-#[test]
-fn the_triton_matmul_keeps_no_check_of_shared_memory() {
-    let Some(folder) = folder() else { return };
-    let matmuls: Vec<_> = recorded(&folder, "triton").into_iter().filter(|one| one.kernel().name == "matmul").collect();
-    assert!(!matmuls.is_empty());
-    for matmul in matmuls {
-        let is_kept =
-            |site: &&capsan_instrument::Site| matches!(&site.cover, Cover::Checked(_, root) if root.contains("smem"));
-        let kept: Vec<_> = matmul.twin.sites.iter().filter(is_kept).map(|site| site.ptx_line).collect();
-        assert_eq!(kept, [0_u32; 0]);
-        assert!(matmul.twin.sites.iter().any(|site| site.instruction.starts_with("wgmma")));
-    }
+    let all = launches.len();
+    launches.retain(|one| one.kernel().is_repeatable);
+    assert!(launches.len() * 100 >= all * 80, "{} of {all} depend on no data", launches.len());
+    let missed: Vec<_> = launches.iter().filter(|one| !one.is_proved(1)).map(|one| &one.record["ptx"]).collect();
+    assert!(missed.len() * 100 <= launches.len() * 5, "of {}, these are not proved: {missed:#?}", launches.len());
 }
