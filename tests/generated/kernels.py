@@ -53,6 +53,8 @@ class Kernel:
             "const int g = blockIdx.x * block + t;",
             "unsigned acc = 1;",
         ]
+        if any("warp" in line.cuda for line in self.lines):
+            head += ["const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);"]
         if self.uses("tile"):
             length = self.lengths["tile"]
             head += [
@@ -68,7 +70,7 @@ class Kernel:
 
     def python(self):
         body = [line.python for line in self.lines if line.python.strip()]
-        head = "def thread(x, y, t, g, block, threads, n, m, k, load, store):"
+        head = "def thread(x, y, t, g, warp, block, threads, n, m, k, load, store):"
         return "\n".join([head, "    acc = 1", *body, "    return acc"])
 
 
@@ -114,6 +116,7 @@ class Writer:
             return self.variable()
         x, u = self.position(depth - 1), self.uniform()
         narrow, bits, signed = pick([("int8_t", 8, True), ("uint8_t", 8, False), ("uint16_t", 16, False)])
+        group = same("min(m + 3 - (g >> 6), 4)")
         shapes = [
             lambda: form("({} + {})", "fit({} + {})", x, pick([u, self.variable()])),
             lambda: form("({} - {})", "fit({} - {})", x, pick([u, same(1), self.variable()])),
@@ -136,6 +139,11 @@ class Writer:
             lambda: form("int(unsigned({}) * unsigned(k))", "wrap({} * k)", x),
             lambda: form("int(unsigned({}) + unsigned(k))", "wrap({} + k)", x),
             lambda: form("int(unsigned({}) % unsigned({}))", "({} % 2**32 % {})", x, u),
+            lambda: form("(4 * {} % {})", "rem(fit(4 * {}), {})", x, pick([u, same("n")])),
+            lambda: form("({0} / {1} * 8 + {0} % {1})", "fit(div({0}, {1}) * 8 + rem({0}, {1}))", x, group),
+            lambda: form("({} >> 1 & 3)", "({} >> 1 & 3)", x),
+            lambda: form("(({} & 4 ? 41 : 0) ^ (t & 3) | (t & 16))", "((41 if {} & 4 else 0) ^ (t & 3) | (t & 16))", x),
+            lambda: form("(warp * 8 + {})", "fit(warp * 8 + {})", x),
         ]
         return pick(shapes)()
 
@@ -237,7 +245,7 @@ class Writer:
 
     def access(self):
         kinds = [self.read, self.read, self.neighbours, self.write_out, self.write_out, self.vector, self.either]
-        kinds += [self.masked] * 3 * self.reads_addresses
+        kinds += [self.pipeline, *[self.masked] * 3 * self.reads_addresses]
         self.random.choice([*kinds, self.walk, self.wide_loop, self.call, self.shared, self.shared, self.stack])()
 
     def read(self):
@@ -272,6 +280,17 @@ class Writer:
         cuda = "for (const int *{0} = a + {1}, *end = {0} + m * {2}; {0} != end; {0} += {2}) acc = acc * 31 + *{0};"
         python = "for {0} in range({1}, {1} + m * {2}, {2}): acc = (acc * 31 + load('a', {0})) % 2**32"
         self.emit(cuda, python, p, start, step)
+
+    def pipeline(self):
+        """A loop in which each iteration works out the next one's address and mask. The first may be unlike the rest."""
+        i, at, on, start = self.fresh("i"), self.fresh("at"), self.fresh("on"), self.position(1)
+        first = form("{} + {}", "fit({} + {})", start, same(self.random.choice([0, 0, 40])))
+        self.emit("int {0} = {2}; bool {1} = {3} < n;", "{0} = {2}; {1} = {3} < n", at, on, first, start)
+        self.emit("#pragma unroll 1", "")
+        step = "if ({2}) acc = acc * 31 + a[{1}]; {1} = {3} + {0} * 16; {2} = {1} < n;"
+        python = "acc = (acc * 31 + load('a', {1})) % 2**32 if {2} else acc; {1} = fit({3} + {0} * 16); {2} = {1} < n"
+        loop = "for (int {0} = 1; {0} <= m; ++{0}) {{ " + step + " }}"
+        self.emit(loop, "for {0} in range(1, m + 1): " + python, i, at, on, start)
 
     def wide_loop(self):
         """A loop whose counter is a size_t, or an unsigned that ends by wrapping."""

@@ -99,11 +99,12 @@ def predict(kernel: Kernel, launch: Launch) -> Outcome:
 
     scope = {"fit": fit, "wrap": wrap, "div": div, "rem": rem}
     exec(kernel.python(), scope)
-    threads = launch.grid * launch.block
+    threads, width = launch.grid * launch.block, launch.block // rows(kernel, launch)
     for g in range(threads):
         t = g % launch.block
-        y, x = divmod(t, launch.block // rows(kernel, launch))
-        result = scope["thread"](x, y, t, g, launch.block, threads, launch.n, launch.m, launch.k, load, store)
+        y, x = divmod(t, width)
+        warp = (t & -32) % width // 32
+        result = scope["thread"](x, y, t, g, warp, launch.block, threads, launch.n, launch.m, launch.k, load, store)
         outcome.checksum = (outcome.checksum * 33 + result) % 2**32
     if launch.buffers and kernel.dynamic_tile and kernel.uses("tile"):
         outcome.kinds |= faults_of(kernel, launch, "tile", kernel.lengths["tile"] - 1)

@@ -23,6 +23,7 @@ mod signature;
 mod sites;
 mod source;
 mod spare;
+mod taint;
 mod twin;
 
 pub use kernel::{Accesses, Appended, Kernel, Resolved, Root};

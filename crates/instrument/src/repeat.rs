@@ -1,104 +1,38 @@
 //! A clean launch as a proof: finds the accesses that a launch with the same key must repeat exactly.
-//!
-//! A value is *tainted* if it may differ between two such launches: if it comes from memory, a clock or the scheduler,
-//! from a tainted value, or from a block that runs or not by a tainted branch. Too much taint only keeps a check.
 
 use std::ops::Range;
 
 use capsan_ptx::Instruction;
 use rustc_hash::FxHashSet;
 
-use crate::flow::{At, Block, Definition, Value};
+use crate::flow::{At, Definition, Value};
 use crate::plan::{Body, Check, Plan};
 use crate::provenance::Root;
 use crate::routine::Analysis;
+use crate::taint::{Between, Taint};
 
-struct Taint<'a, 't> {
+struct Repeat<'a, 't> {
     kernel: &'t Analysis<'a>,
-    /// The blocks whose branches decide each block. A block that no completed launch runs has none.
-    deciders: Vec<Option<Vec<Block>>>,
-    /// The edges that a completed launch can take.
-    successors: Vec<Vec<Block>>,
-    values: Vec<bool>,
-    blocks: Vec<bool>,
+    taint: Taint<'a, 't>,
 }
 
 /// If a clean launch of a kernel proves all its checks, the argument bytes that they depend on by value.
 pub(crate) fn key_bytes<'a>(kernel: &Analysis<'a>, plan: &Plan<'a>) -> Option<Vec<Range<u32>>> {
-    let (taint, checks) = (Taint::new(kernel), plan.checks.iter().filter(|check| check.fate.stays_in(Body::Full)));
+    let repeat = Repeat { kernel, taint: Taint::new(kernel, Between::Launches) };
+    let checks = plan.checks.iter().filter(|check| check.fate.stays_in(Body::Full));
     // A callee that ends its thread is a branch that this analysis does not see.
     let is_whole = !kernel.callees_may_exit();
-    checks.clone().all(|check| is_whole && check.firm.is_some() && taint.spares(check)).then(|| taint.key_bytes(checks))
+    checks
+        .clone()
+        .all(|check| is_whole && check.firm.is_some() && repeat.spares(check))
+        .then(|| repeat.key_bytes(checks))
 }
 
-impl<'a, 't> Taint<'a, 't> {
-    fn new(kernel: &'t Analysis<'a>) -> Self {
-        let (flow, successors) = (kernel.flow, completing_edges(kernel));
-        let deciders = flow.graph.control_dependences(&successors);
-        let blocks = deciders.iter().map(Option::is_none).collect();
-        let mut taint = Self { kernel, deciders, successors, values: vec![false; flow.values.len()], blocks };
-        // Threads may meet at any two exchanges of the same form, so one tainted exchange taints all that are like it.
-        let mut tainted_exchanges = FxHashSet::default();
-        let mut changed = true;
-        while std::mem::take(&mut changed) {
-            for &block in &flow.graph.order {
-                let is_tainted = |&decider: &Block| {
-                    taint.blocks[decider.index()] || taint.branch(decider).any(|value| taint.is_tainted(value))
-                };
-                let decided = taint.deciders[block.index()].iter().flatten().any(is_tainted);
-                changed |= decided && !std::mem::replace(&mut taint.blocks[block.index()], true);
-            }
-            for value in flow.values.all() {
-                let tainted = match *flow.values.definition(value) {
-                    _ if taint.values[value.index()] => continue,
-                    Definition::Undefined => false,
-                    Definition::Parameter(_) => true,
-                    Definition::Phi { ref inputs, .. } => inputs.iter().any(|(_, input)| taint.values[input.index()]),
-                    Definition::Instruction { at, kept, .. } => flow.instruction(at).is_none_or(|instruction| {
-                        let form = (instruction.opcode, instruction.modifiers);
-                        let exchanges = matches!(instruction.opcode, "shfl" | "vote" | "redux" | "match")
-                            && instruction.has("sync");
-                        let tainted = taint.blocks[flow.graph.block_of(at).index()]
-                            || flow.values.reads(at).any(|input| taint.is_tainted(input))
-                            || kept.is_some_and(|kept| taint.values[kept.index()])
-                            || if exchanges {
-                                tainted_exchanges.contains(&form)
-                            } else {
-                                !taint.is_steady(at, instruction)
-                            };
-                        tainted_exchanges.extend((tainted && exchanges).then_some(form));
-                        tainted
-                    }),
-                };
-                taint.values[value.index()] = tainted;
-                changed |= tainted;
-            }
-        }
-        taint
-    }
-
-    fn is_tainted(&self, value: Value) -> bool {
-        value == Value::UNDEFINED || self.values[value.index()]
-    }
-
-    fn is_steady(&self, at: At, instruction: &Instruction<'a>) -> bool {
-        match instruction.opcode {
-            "ld" => self.kernel.provenance.argument_offset(at, instruction).is_some(),
-            _ => instruction.is_pure() && !instruction.reads_changing_register(),
-        }
-    }
-
-    /// The values that choose among a block's successors.
-    fn branch(&self, block: Block) -> impl Iterator<Item = Value> {
-        let flow = self.kernel.flow;
-        let last = flow.graph.statements(block).last().filter(|_| self.successors[block.index()].len() > 1);
-        last.into_iter().flat_map(|at| flow.values.reads(at))
-    }
-
+impl<'a> Repeat<'a, '_> {
     fn spares(&self, check: &Check<'a>) -> bool {
         let flow = self.kernel.flow;
         let mut inputs = check.operands(self.kernel).into_iter().chain(flow.guard(check.at).map(|(guard, _)| guard));
-        !self.blocks[flow.graph.block_of(check.at).index()] && !inputs.any(|value| self.is_tainted(value))
+        !self.taint.is_decided(flow.graph.block_of(check.at)) && !inputs.any(|value| self.taint.is_tainted(value))
     }
 
     /// Follows the checks back to the arguments. A pointer that is only added to counts by its bounds, not its value.
@@ -118,11 +52,9 @@ impl<'a, 't> Taint<'a, 't> {
         let (mut seen_values, mut seen_blocks) = (FxHashSet::default(), FxHashSet::default());
         while !values.is_empty() || !blocks.is_empty() {
             while let Some(block) = blocks.pop() {
-                for &decider in
-                    self.deciders[block.index()].iter().flatten().filter(|&&decider| seen_blocks.insert(decider))
-                {
+                for decider in self.taint.deciders(block).filter(|&decider| seen_blocks.insert(decider)) {
                     blocks.push(decider);
-                    values.extend(self.branch(decider).map(|value| (value, false)));
+                    values.extend(self.taint.branch(decider).map(|value| (value, false)));
                 }
             }
             let Some((value, relative)) = values.pop().filter(|&entry| seen_values.insert(entry)) else { continue };
@@ -163,25 +95,4 @@ impl<'a, 't> Taint<'a, 't> {
         let root = |value| self.kernel.provenance.value(value).root;
         places.iter().filter_map(operand).filter(|&input| root(input) == root(value)).take(1).collect()
     }
-}
-
-/// The edges that a launch can take and still complete. One that traps or fails an assertion proves nothing.
-fn completing_edges(kernel: &Analysis<'_>) -> Vec<Vec<Block>> {
-    let (flow, graph) = (kernel.flow, &kernel.flow.graph);
-    let (mut successors, mut doomed) = (graph.successors.clone(), vec![false; graph.len()]);
-    for &block in graph.order.iter().rev().filter(|&&block| block != graph.exit()) {
-        let edges = &mut successors[block.index()];
-        for (_, instruction) in flow.block_instructions(block) {
-            if instruction.opcode == "trap" {
-                edges.remove(0);
-            } else if instruction.guard.is_none() && kernel.program.external_callee(instruction) == Some("__assertfail")
-            {
-                edges.clear();
-                break;
-            }
-        }
-        edges.retain(|next| !doomed[next.index()]);
-        doomed[block.index()] = edges.is_empty();
-    }
-    successors
 }

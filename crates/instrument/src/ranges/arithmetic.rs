@@ -19,6 +19,8 @@ pub(super) struct Arithmetic {
     divisions: FxHashMap<(Affine, i128), (Affine, Affine)>,
     /// The same for divisors that depend on the launch: the dividend, the divisor, the quotient and the remainder.
     launch_divisions: Vec<[Affine; 4]>,
+    /// The same for divisors that differ between threads.
+    variable_divisions: Vec<[Affine; 4]>,
     /// The smaller or the larger of each pair, with the facts that its bounds rest on.
     extremes: FxHashMap<(Affine, Affine, bool), (Affine, Facts)>,
     /// Whether the results may rest on a precondition. The other fields are empty if not.
@@ -47,8 +49,7 @@ impl Arithmetic {
         if let Some(form) = self.unwrapped(sum, bits, signed, facts) {
             return Some(form);
         }
-        let (least, half) = (if signed { -(1 << (bits - 1)) } else { 0 }, 1 << (bits - 1));
-        let mut sum = sum.clone();
+        let (mut sum, half) = (sum.clone(), 1 << (bits - 1));
         // One that may only be a little below 0 has two cases, if its interval says so.
         let is_vague = self.is_for_launch && !self.is_uniform(&sum) && self.solver.interval(&sum).1 >= half;
         if is_vague && !signed && self.holds_between(&sum, -half, half - 1, facts) {
@@ -56,6 +57,12 @@ impl Arithmetic {
             self.solver.unknown_mut(same).definition = equal(&sum, &same.into())?;
             sum = same.into();
         }
+        self.low_bits(&sum, bits, signed)
+    }
+
+    /// The same for a field that is taken out on purpose, so that nothing is assumed of the bits above it.
+    pub fn low_bits(&mut self, sum: &Affine, bits: u32, signed: bool) -> Option<Affine> {
+        let least = if signed { -(1 << (bits - 1)) } else { 0 };
         self.divide(&sum.shifted(-least)?, 1 << bits, &[])?.1.shifted(least)
     }
 
@@ -99,6 +106,13 @@ impl Arithmetic {
         if factor > 1 {
             let (reduced, left) = rest.split(factor);
             let (quotient, remainder) = self.divide(&reduced, divisor / factor, &[])?;
+            // A product with a reciprocal must still be seen for what it is.
+            if let ([(symbol, 1)], 0, true) = (&quotient.terms[..], quotient.constant, divisor >= 1 << 32)
+                && let Some(division @ Division::Quotient(..)) = &mut self.solver.unknown_mut(*symbol).division
+                && reduced.symbols().all(|other| other != *symbol)
+            {
+                *division = Division::Quotient(rest, divisor);
+            }
             return Some((whole.plus(&quotient)?, left.plus_times(&remainder, factor)?));
         }
 
@@ -119,6 +133,11 @@ impl Arithmetic {
         }
         let quotient = self.solver.function_of(&[&rest], limit(low, least), limit(high, most));
         let remainder = self.solver.function_of(&[&rest], 0, divisor - 1);
+        if divisor.count_ones() == 1 && divisor < 1 << 32 && low >= 0 && high < 1 << 63 {
+            let ones = self.ones(&rest, 64);
+            self.limit_bits(quotient, ones / divisor as u64);
+            self.limit_bits(remainder, ones % divisor as u64);
+        }
         let expanded = rest.plus_times(&quotient.into(), -divisor)?;
         let definition = equal(&expanded, &remainder.into())?;
         for (symbol, division) in
@@ -165,10 +184,8 @@ impl Arithmetic {
 
     /// The quotient and remainder of a sum that is not negative by a positive one that depends on the launch.
     pub fn divide_by_launch(&mut self, dividend: &Affine, divisor: &Affine) -> Option<(Affine, Affine)> {
-        if let Some([.., quotient, remainder]) =
-            self.launch_divisions.iter().find(|it| (&it[0], &it[1]) == (dividend, divisor))
-        {
-            return Some((quotient.clone(), remainder.clone()));
+        if let Some(known) = earlier(&self.launch_divisions, dividend, divisor) {
+            return Some(known);
         }
         let last = divisor.minus(&self.common_factor(dividend, divisor)?)?;
         let [quotient, remainder] = [dividend, divisor]
@@ -179,6 +196,20 @@ impl Arithmetic {
         self.solver.unknown_mut(remainder).definition = definition;
         self.launch_divisions.push([dividend.clone(), divisor.clone(), quotient.into(), remainder.into()]);
         Some((quotient.into(), remainder.into()))
+    }
+
+    /// The same by one that differs between threads, as the size of a last group of tiles does.
+    pub fn divide_by_variable(&mut self, dividend: &Affine, divisor: &Affine) -> Option<(Affine, Affine)> {
+        if let Some(known) = earlier(&self.variable_divisions, dividend, divisor) {
+            return Some(known);
+        }
+        let [quotient, remainder] = [dividend.clone(), divisor.shifted(-1)?].map(|limit| {
+            let symbol = self.solver.function_of(&[dividend, divisor], 0, self.solver.interval(&limit).1.max(0));
+            self.solver.unknown_mut(symbol).definition.extend(limit.minus(&symbol.into()));
+            Affine::from(symbol)
+        });
+        self.variable_divisions.push([dividend.clone(), divisor.clone(), quotient.clone(), remainder.clone()]);
+        Some((quotient, remainder))
     }
 
     /// The greatest power of two that always divides a sum, and divides a positive one that depends on the launch.
@@ -305,16 +336,20 @@ impl Arithmetic {
     pub fn within_bits(&mut self, ones: u64, operands: &[&Affine]) -> Option<Affine> {
         let Some(shift) = (ones != 0).then(|| ones.trailing_zeros()) else { return Some(0.into()) };
         let symbol = self.solver.function_of(operands, 0, (ones >> shift).into());
-        self.solver.unknown_mut(symbol).ones = Some(ones >> shift);
+        self.limit_bits(symbol, ones >> shift);
         Affine::from(symbol).times(1 << shift)
+    }
+
+    /// Says that a symbol which is not negative has no bits but these. Swizzled addresses are bounded by such masks.
+    fn limit_bits(&mut self, symbol: Symbol, ones: u64) {
+        let unknown = self.solver.unknown_mut(symbol);
+        unknown.high = unknown.high.min(ones.into());
+        unknown.ones = Some(ones & up_to(unknown.high));
     }
 
     /// The bits that may be set in the low bits of a sum.
     pub fn ones(&self, sum: &Affine, bits: u32) -> u64 {
         let all = u64::MAX >> (64 - bits);
-        let up_to = |high: i128| {
-            u64::try_from(high).map_or(u64::MAX, |high| u64::MAX.checked_shr(high.leading_zeros()).unwrap_or(0))
-        };
         let from_stride = u64::MAX.checked_shl(sum.stride().trailing_zeros()).unwrap_or(0);
         let (low, high) = self.solver.interval(sum);
         let blurred = from_stride & if low >= 0 { up_to(high) } else { u64::MAX };
@@ -322,8 +357,9 @@ impl Arithmetic {
         let apart = sum.terms.iter().try_fold(sum.constant as u64 & all, |taken, &(symbol, coefficient)| {
             let unknown = self.solver.unknown(symbol);
             let own = if unknown.low >= 0 { unknown.ones.unwrap_or(up_to(unknown.high)) } else { u64::MAX };
-            let own = own.checked_shl(coefficient.trailing_zeros()).unwrap_or(0) & all;
-            (coefficient.count_ones() == 1 && own & taken == 0).then_some(taken | own)
+            let is_plain = coefficient.count_ones() == 1 || own.count_ones() == 1;
+            let own = own.wrapping_mul(coefficient as u64) & all;
+            (is_plain && own & taken == 0).then_some(taken | own)
         });
         apart.unwrap_or(u64::MAX) & blurred & all
     }
@@ -336,6 +372,10 @@ impl Arithmetic {
         }
         if let Some(product) = self.multiply(first, second) {
             return Some(product);
+        }
+        let undoes = |it: &&[Affine; 4]| [(first, second), (second, first)].contains(&(&it[1], &it[2]));
+        if let Some([dividend, .., remainder]) = self.variable_divisions.iter().find(undoes) {
+            return dividend.minus(remainder);
         }
         let strides = [first.stride(), second.stride()];
         let (one, other) = (
@@ -382,6 +422,9 @@ impl Arithmetic {
             return common.plus_times(only, stride);
         }
         let symbol = (!live.is_empty()).then(|| self.solver.input(low, high))?;
+        if low >= 0 && high < 1 << 63 {
+            self.limit_bits(symbol, live.iter().fold(0, |ones, (scaled, _)| ones | self.ones(scaled, 64)));
+        }
         let case = |(scaled, own): (Affine, Facts)| Some([own, equal(&scaled, &symbol.into())?].concat());
         self.solver.unknown_mut(symbol).cases = live.into_iter().map(case).collect::<Option<_>>()?;
         common.plus_times(&symbol.into(), stride)
@@ -446,6 +489,17 @@ impl Arithmetic {
                 .then_some((dividend, divisor))
         })
     }
+}
+
+/// The bits that a number from 0 to this may have.
+fn up_to(high: i128) -> u64 {
+    u64::try_from(high).map_or(u64::MAX, |high| u64::MAX.checked_shr(high.leading_zeros()).unwrap_or(0))
+}
+
+/// The quotient and remainder of a division that is in a list.
+fn earlier(divisions: &[[Affine; 4]], dividend: &Affine, divisor: &Affine) -> Option<(Affine, Affine)> {
+    let [.., quotient, remainder] = divisions.iter().find(|it| (&it[0], &it[1]) == (dividend, divisor))?;
+    Some((quotient.clone(), remainder.clone()))
 }
 
 /// The facts that two sums are equal.

@@ -37,9 +37,17 @@ pub(crate) fn derive<'a>(
         return Precondition::default();
     }
     let mut ranges = Ranges::new(routine, given, Some(roots), &open);
-    let (loaded, mut precondition) = (loaded_values(routine), Precondition::default());
+    let (loaded, mut precondition) = (loaded_values(routine, &ranges.broadcasts), Precondition::default());
     let mut covered = vec![Vec::new(); roots.roots.len()];
-    for (site, check) in (0..).zip(&mut plan.checks).filter(|(_, check)| is_open(check)) {
+    let mut open: Vec<_> = (0..).zip(&mut plan.checks).filter(|(_, check)| is_open(check)).collect();
+    // Accesses through arguments have one budget, and those to variables another.
+    let is_variable = |check: &Check<'a>| matches!(check.traced.root, Root::Static(_));
+    open.sort_by_key(|(_, check)| is_variable(check));
+    let first_variable = open.partition_point(|(_, check)| !is_variable(check));
+    for (index, (site, check)) in open.into_iter().enumerate() {
+        if index == first_variable {
+            (ranges.arithmetic.visits_in_all, ranges.arithmetic.links_followed) = (0, 0);
+        }
         let is_loaded = check.operands(routine).iter().any(|value| loaded[value.index()]);
         let samples = &[Sample::Least, USUAL[0], USUAL[1], USUAL[2]][..if is_loaded { 1 } else { 4 }];
         let Some((requirements, unreached)) = ranges.requirements(check, samples) else { continue };
@@ -92,10 +100,10 @@ fn distinct<T: Copy + Eq + std::hash::Hash>(mut list: Vec<T>) -> Vec<T> {
 }
 
 /// For each value, whether it is computed from something that was read from memory.
-fn loaded_values(routine: &Analysis<'_>) -> Vec<bool> {
+fn loaded_values(routine: &Analysis<'_>, broadcasts: &FxHashSet<Value>) -> Vec<bool> {
     let (flow, mut changed) = (routine.flow, true);
     let is_load = |value: Value| match *flow.values.definition(value) {
-        Definition::Instruction { at, .. } => flow
+        Definition::Instruction { at, .. } if !broadcasts.contains(&value) => flow
             .instruction(at)
             .is_some_and(|one| !one.is_pure() && routine.provenance.argument_offset(at, one).is_none()),
         _ => false,

@@ -212,7 +212,11 @@ impl<'a> Ranges<'a, '_> {
                 let length = constant(&c)
                     .filter(|&length| length > 0 && shift.is_some_and(|start| start + length <= bits.into()))?;
                 let above = math.divide(&a?, 1 << shift?, &[])?.0;
-                math.exact(&above, length as u32, signed, &[])
+                // A high field is an index's sign, which launches seldom reach.
+                match shift? + length {
+                    ..16 => math.low_bits(&above, length as u32, signed),
+                    _ => math.exact(&above, length as u32, signed, &[]),
+                }
             }
             "bfi" => {
                 let (start, length) = (constant(&c)?, constant(&self.number(at, instruction.operands.get(4)?))?);
@@ -261,7 +265,7 @@ impl<'a> Ranges<'a, '_> {
         let pair = match divisor.as_constant() {
             Some(divisor) => math.divide(dividend, divisor, facts)?,
             None if math.is_uniform(divisor) => math.divide_by_launch(dividend, divisor)?,
-            None => return self.at_most(if remainder { &below } else { dividend }, facts),
+            None => math.divide_by_variable(dividend, divisor)?,
         };
         Some(if remainder { pair.1 } else { pair.0 })
     }

@@ -7,7 +7,7 @@ use capsan_ptx::Operand;
 
 use super::affine::{Affine, Symbol};
 use super::arithmetic::equal;
-use super::evaluate::{Comparison, Relation};
+use super::evaluate::{Comparison, Condition, Relation};
 use super::solver::{Facts, HUGE};
 use super::upper::USUAL;
 use super::{Known, Ranges};
@@ -54,8 +54,58 @@ impl Ranges<'_, '_> {
             comparisons.iter().for_each(|comparison| _ = self.bound_iterations(iteration, comparison, facts));
         }
         for one in others {
-            self.values[one.phi.index()] = self.guess(&one, header, &tests, facts).map(Known::Number);
+            let value =
+                self.delayed(&one, header, iteration, facts).or_else(|| self.guess(&one, header, &tests, facts));
+            self.values[one.phi.index()] = value.map(Known::Number);
         }
+        for phi in self.phis[header.index()].clone().into_iter().filter(|&phi| flow.bits(phi) == 1) {
+            let condition = self.delayed_condition(phi, (header, latch), entries, iteration, facts);
+            self.values[phi.index()] = condition.map(Known::Condition);
+        }
+    }
+
+    /// A value that each iteration computes for the next from counters alone, as in a software pipeline.
+    fn delayed(&mut self, carried: &Carried, header: Block, iteration: Symbol, facts: &[Affine]) -> Option<Affine> {
+        let next = self.number_ahead(carried.next, header, facts);
+        self.ahead.clear();
+        let [value, first] = self.one_iteration_later(&next?, iteration)?;
+        (first.minus(&carried.initial)?.wrapped(self.routine.flow.bits(carried.phi)) == 0.into()).then_some(value)
+    }
+
+    /// The same for a predicate: those of its facts that its initial value has too.
+    fn delayed_condition(
+        &mut self,
+        phi: Value,
+        (header, latch): (Block, Block),
+        entries: &[(Block, Facts)],
+        iteration: Symbol,
+        facts: &[Affine],
+    ) -> Option<Condition> {
+        let (Definition::Phi { inputs, .. }, [(entry, _)]) = (self.routine.flow.values.definition(phi), entries) else {
+            return None;
+        };
+        let [initial, next] = [*entry, latch].map(|from| Some(inputs.iter().find(|input| input.0 == from)?.1));
+        self.read_ahead(next?, header, facts, LOOKAHEAD);
+        let conditions = [initial, next].map(|value| self.known(value?).cloned());
+        self.ahead.clear();
+        let [Some(Known::Condition(initial)), Some(Known::Condition(next))] = conditions else { return None };
+        Some([0, 1].map(|side| {
+            let given = [facts, &initial[side]].concat();
+            let lasts = |fact| {
+                let [fact, first] = self.one_iteration_later(fact, iteration)?;
+                (given.contains(&first) || self.arithmetic.solver.proves(&first, &given)).then_some(fact)
+            };
+            next[side].iter().filter_map(lasts).collect()
+        }))
+    }
+
+    /// What a sum was in the iteration before, and that as the first iteration would have it. It must depend on nothing
+    /// else that changes in the loop.
+    fn one_iteration_later(&mut self, sum: &Affine, iteration: Symbol) -> Option<[Affine; 2]> {
+        let math = &mut self.arithmetic;
+        let later = math.substitute(sum, iteration, &Affine::from(iteration).shifted(-1)?)?;
+        let first = math.substitute(&later, iteration, &0.into())?;
+        (first.terms.is_empty() || math.solver.newest_input(&first) < iteration.0).then_some([later, first])
     }
 
     /// What each iteration adds to a value, if that is always the same.

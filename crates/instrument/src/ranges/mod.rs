@@ -10,6 +10,7 @@
 
 mod affine;
 mod arithmetic;
+mod broadcast;
 mod concrete;
 mod derive;
 mod evaluate;
@@ -26,7 +27,7 @@ use concrete::Concrete;
 pub(crate) use derive::derive;
 use evaluate::Condition;
 pub(crate) use inputs::Assumptions;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use solver::{Facts, Solver};
 use upper::Sample;
 
@@ -92,6 +93,7 @@ pub(crate) struct Ranges<'a, 'r> {
     /// Values of a loop's body that are being read ahead.
     ahead: FxHashMap<Value, Known>,
     named: FxHashMap<Named<'a>, Affine>,
+    broadcasts: FxHashSet<Value>,
     /// The phis of each block that matter.
     phis: Vec<Vec<Value>>,
     /// The number of the iteration, for each loop's header.
@@ -119,6 +121,7 @@ impl<'a, 'r> Ranges<'a, 'r> {
             values: vec![None; flow.values.len()],
             ahead: FxHashMap::default(),
             named: FxHashMap::default(),
+            broadcasts: broadcast::broadcasts(routine),
             phis: vec![Vec::new(); flow.graph.len()],
             iterations: Vec::new(),
             facts: vec![None; flow.graph.len()],
@@ -165,6 +168,9 @@ impl<'a, 'r> Ranges<'a, 'r> {
             return Some((Vec::new(), self.arithmetic.draft.constant(0)));
         };
         let extent = self.extent(check, &mut facts)?;
+        if self.is_impossible(&facts) {
+            return Some((Vec::new(), self.arithmetic.draft.constant(0)));
+        }
         let math = &mut self.arithmetic;
         let mut slacks = math.multiples(&extent.misalignment, check.demand.align.into())?;
         let forms: Vec<_> = math.forms(&extent.offset, extent.bits).filter_map(|form| extent.goals(&form)).collect();
@@ -323,6 +329,7 @@ impl<'a, 'r> Ranges<'a, 'r> {
         }
         let known = flow.instruction(at).filter(|instruction| instruction.guard.is_none()).and_then(|instruction| {
             match &instruction.operands[0] {
+                _ if self.broadcasts.contains(&value) => self.broadcast(at, instruction, facts).map(Known::Number),
                 Operand::Reg(_) => self.transfer(at, instruction, facts),
                 Operand::Vector(parts) if instruction.opcode == "ld" && instruction.is_known() => {
                     let reg = flow.values.definition(value).register()?;

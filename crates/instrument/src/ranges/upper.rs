@@ -216,9 +216,9 @@ impl Arithmetic {
         for sign in self.likely_signs(&factor) {
             let weight = factor.times(sign)?;
             let mut has_own_limit = false;
-            for (index, row) in unknown.definition.iter().chain(facts.iter().rev()).enumerate() {
-                let (is_own, climbs) =
-                    (index < unknown.definition.len(), self.variables(row).any(|other| other > variable));
+            // A search that is cut short keeps its first bound, and a mask is the likeliest to be tight.
+            for (index, row) in facts.iter().rev().chain(&unknown.definition).enumerate() {
+                let (is_own, climbs) = (index >= facts.len(), self.variables(row).any(|other| other > variable));
                 let row = self.rounded(row)?;
                 let against = self.factor_of(&row, variable)?.times(-sign)?;
                 let is_spent = self.visits >= MOST_VISITS && !bounds.is_empty();
@@ -256,7 +256,7 @@ impl Arithmetic {
         if let Some(ratio) = &ratio {
             let rest = sum.plus(&self.multiply(ratio, row)?)?;
             let bound = self.most(&rest, facts, search, depth).and_then(|bound| self.given(ratio, bound));
-            if self.solver.unknown(variable).division.is_none() || against.as_constant() == Some(1) {
+            if against.as_constant() == Some(1) {
                 return bound;
             }
             bounds.extend(bound);

@@ -1,5 +1,6 @@
 //! Tests of the rewriter that need no device.
 
+mod bounds;
 mod covers;
 mod launches;
 mod recorded;
