@@ -35,6 +35,7 @@ def walk(listing: Listing, launch: Launch) -> Counts:
     for sample in range(SAMPLES):
         block, thread = int((sample + random.random()) / SAMPLES * blocks), random.randrange(threads) * (sample > 0)
         special = {"SR_LANEID": thread % 32, "SR_LTMASK": (1 << thread % 32) - 1, "SR_CgaCtaId": 0}
+        special |= {"SR_VIRTUALSMID": 0}
         special |= {"SR_SWINHI": SHARED_WINDOW, "SR_SMEMSZ": listing.shared_bytes + launch.shared + 1024}
         for name, number, sizes in (("CTAID", block, launch.grid), ("TID", thread, launch.block)):
             special |= {

@@ -282,7 +282,7 @@ class Writer:
         self.emit(cuda, python, p, start, step)
 
     def pipeline(self):
-        """A loop in which each iteration works out the next one's address and mask. The first may be unlike the rest."""
+        """Each iteration works out the next one's address and mask. The first may be unlike the rest."""
         i, at, on, start = self.fresh("i"), self.fresh("at"), self.fresh("on"), self.position(1)
         first = form("{} + {}", "fit({} + {})", start, same(self.random.choice([0, 0, 40])))
         self.emit("int {0} = {2}; bool {1} = {3} < n;", "{0} = {2}; {1} = {3} < n", at, on, first, start)

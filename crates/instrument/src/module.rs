@@ -3,7 +3,7 @@
 use capsan_ptx::{Attribute, Function, Initial, Item, Linkage, Module, Space, Type, Variable};
 
 use crate::insert::helpers::{LAYOUTS, Linker};
-use crate::insert::{Shared, bytes, declaration};
+use crate::insert::{Shared, bytes, declaration, frequency};
 use crate::program::Program;
 use crate::{ENVIRONMENT, Error, SUPPRESSED};
 
@@ -25,8 +25,11 @@ pub(crate) fn assemble<'a>(
     items.extend(missing.map(|(_, declaration)| Item::Other(declaration)));
 
     let inlines = !program.routines.iter().any(|routine| routine.debug);
-    let mut linker = Linker::new(twin.names.alloc(twin.features.library(&program.header)), twin.names, inlines)?;
-    let functions: Vec<_> = functions.into_iter().map(|function| limited(linker.link(function), twin)).collect();
+    let weighs = inlines && program.header.version >= frequency::FIRST_VERSION;
+    let library = twin.names.alloc(twin.features.library(&program.header));
+    let mut linker = Linker::new(library, twin.names, inlines, inlines && !weighs)?;
+    let finish = |function| limited(frequency::weigh(linker.link(function), weighs, twin.names), twin);
+    let functions: Vec<_> = functions.into_iter().map(finish).collect();
     items.extend(functions.iter().filter(|one| !one.is_kernel).map(|one| Item::Function(declaration(one, twin.names))));
 
     let own = program.variables.iter().filter(|variable| variable.import.is_none());

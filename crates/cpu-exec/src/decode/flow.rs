@@ -93,7 +93,7 @@ impl<'a> Builder<'a> {
             for statement in block.map_or(&[][..], |block| &self.function.statements()[block.statements.clone()]) {
                 match statement {
                     Statement::Instruction(instruction) => self.lower_with(instruction, Self::lower),
-                    Statement::Other(directive) => self.labels.1 = super::steps::Label::of(directive),
+                    Statement::Other(directive) => self.labels.1 = super::steps::Label::of(directive).or(self.labels.1),
                     _ => {}
                 }
             }

@@ -31,6 +31,11 @@ impl Loops {
         Some(Self { innermost, outer, after: graph.post_dominators(&graph.successors) })
     }
 
+    /// How many loops a block is in.
+    pub fn depth(&self, block: Block) -> usize {
+        std::iter::successors(self.innermost[block.index()], |header| self.outer[header.index()]).count()
+    }
+
     /// Whether every loop that one block is in holds another.
     pub fn encloses(&self, block: Block, other: Block) -> bool {
         let own = self.innermost[block.index()];

@@ -49,7 +49,9 @@ pub(super) enum Point {
     Start(Block),
     /// Straight after a statement.
     Beside(At),
-    /// After a statement, or after the region that it is in.
+    /// After the statements that it is scheduled with, for code that has no branch.
+    Ahead(At),
+    /// After all such code of those statements.
     After(At),
     /// Where a pointer in a loop has turned out to be into another object than the last.
     Found(Value),
@@ -201,6 +203,11 @@ impl<'a> Code<'a> {
         self.push(Statement::Label(label));
     }
 
+    /// Says that the block which starts here seldom runs.
+    pub(super) fn seldom(&mut self) {
+        self.push(Statement::Other(super::frequency::RARE));
+    }
+
     /// The opcode and the modifiers of a mnemonic.
     pub(super) fn mnemonic(&mut self, text: &str) -> (&'a str, &'a str) {
         let kept = self.mnemonics.get(text).copied().unwrap_or_else(|| {
@@ -238,6 +245,12 @@ impl<'a> Code<'a> {
             (std::mem::take(&mut self.pieces), std::mem::take(&mut self.points), Vec::new());
         self.expand(pieces, &points, &mut statements);
         statements
+    }
+
+    /// The finished function, with declarations for its groups of registers from `first` on.
+    pub(super) fn declared(mut self, first: usize) -> Function<'a> {
+        let body = (first..self.function.registers.len()).map(Statement::Registers).chain(self.take()).collect();
+        Function { body: Some(body), ..self.function }
     }
 
     /// Gives the labels that some statements define new names, so that they can be used once more.
@@ -302,6 +315,11 @@ impl<'a> Code<'a> {
     /// An unsigned number in another width.
     pub(super) fn resize(&mut self, value: Operand<'a>, from: u32, to: u32) -> Operand<'a> {
         if from == to { value } else { compute!(self, to, format!("cvt.u{to}.u{from}"), value) }
+    }
+
+    /// A zero that `ptxas` cannot see. `%smid` is volatile, so each is worked out where it stands.
+    pub(super) fn unseen_zero(&mut self) -> Operand<'a> {
+        compute!(self, 32, "shr.u32", compute!(self, 32, "mov.u32", Operand::Special("%smid")), 24)
     }
 
     pub(super) fn plus(&mut self, value: Operand<'a>, offset: i64, bits: u32) -> Operand<'a> {

@@ -32,6 +32,7 @@ impl<'a> Writer<'a, '_> {
     /// Emits a region with every check. With `is_proved` a test has said that none can fail, and is being audited.
     pub(super) fn checked(&mut self, region: &Region, is_proved: bool) {
         self.early.before(region.statements.iter().copied(), None);
+        self.start_afresh();
         let failed = compute!(self.code, 32, "mov.b32", 0);
         for (slot, &index) in region.checks.iter().enumerate() {
             let bad = self.compare(index, slot, is_proved || !self.plan.checks[index].fate.stays_in(self.body));
@@ -41,10 +42,12 @@ impl<'a> Writer<'a, '_> {
         let some = decide!(self.code, "setp.ne.u32", failed, 0);
         let (settled, [token, frame], log) =
             (self.jump_unless(some), self.reporter(), self.log_with(region.checks.len()));
+        self.code.seldom();
         let is_native = |&index: &usize| self.plan.checks[index].is_native();
         let helper = if region.checks.iter().all(is_native) { "settle_variables" } else { "settle" };
         self.code.call(helper, &[&failed], &[&token, &frame, &log, &failed]);
         self.code.place(settled);
+        self.start_afresh();
         if region.is_converged {
             emit!(self.code, "bar.warp.sync", -1);
         }
@@ -63,6 +66,7 @@ impl<'a> Writer<'a, '_> {
                 .collect();
             self.statement(at, &verdicts);
         }
+        self.start_afresh();
     }
 
     /// Emits the predicate that an access fails its check, and its entry in the log if so.
@@ -89,7 +93,7 @@ impl<'a> Writer<'a, '_> {
             compute!(self.code, bits, format!("add.s{bits}"), address, self.code.resize(skip.clone(), 32, bits))
         };
         let [base, extent] = match root {
-            Root::Unknown => self.look_up(&address, None),
+            Root::Unknown => self.look_up(&address, None, None),
             _ if check.is_native() => [Operand::Int(0), self.field(root, Field::Extent)],
             _ => self.capability(root),
         };

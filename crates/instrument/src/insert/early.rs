@@ -96,6 +96,17 @@ impl<'a> Writer<'a, '_> {
         Some(Guard { predicate: self.early_register(at, guard.predicate), ..guard })
     }
 
+    /// In rare code, gives the copy of a pending access the addresses and guard that it would otherwise share.
+    pub(super) fn unshare(&mut self, at: At, copy: &mut Instruction<'a>) {
+        let flow = self.routine.flow;
+        let mut rename = |reg| {
+            let is_earlier = |&value: &Value| flow.writer(value).is_some_and(|it| !self.early.pending.contains(&it.0));
+            flow.values.read(at, reg).filter(is_earlier).and_then(|value| self.recomputed(value)).unwrap_or(reg)
+        };
+        copy.guard.iter_mut().for_each(|guard| guard.predicate = rename(guard.predicate));
+        copy.operands.iter_mut().filter(|it| matches!(it, Operand::Address(_))).for_each(|it| it.rename(&mut rename));
+    }
+
     /// What a pending statement reads and none of them writes is in its register already.
     fn early_register(&mut self, at: At, reg: Reg) -> Reg {
         self.routine.flow.values.read(at, reg).and_then(|value| self.work_out(value)).unwrap_or(reg)
@@ -114,7 +125,7 @@ impl<'a> Writer<'a, '_> {
                 self.code.push(Statement::Instruction(copy));
                 Some(*self.early.known.entry(value).or_insert(result))
             }
-            _ => None,
+            _ => self.recomputed(value),
         }
     }
 }

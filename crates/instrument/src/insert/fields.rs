@@ -275,7 +275,10 @@ impl<'a> Writer<'a, '_> {
                 self.received(memory(self.caller, frame::ARGUMENTS + 16 * slot), &pointer)
             }
             (Derivation::Returned(slot), _) => self.received(memory(self.frame, frame::RESULTS + 16 * slot), &pointer),
-            (Derivation::Lookup, _) if bits == 64 => self.look_up(&pointer, repeats.then_some(value)),
+            (Derivation::Lookup, point) if bits == 64 => {
+                let early = if let Point::After(at) = point { Some(Point::Ahead(at)) } else { None };
+                self.look_up(&pointer, repeats.then_some(value), early)
+            }
             (Derivation::Pick(added, taken), _) => self.pick(&added, taken.as_ref()),
             (Derivation::Narrow(mark), _) => self.narrow(value, mark, true),
             (Derivation::Permit(mark), _) => self.narrow(value, mark, false),

@@ -12,7 +12,14 @@ impl<'a> Writer<'a, '_> {
     ///
     /// In a loop the next pointer is usually into the same object as the last, which saves waiting for a header. If
     /// the pointer is such a value, what follows from its capability goes at [`Point::Found`].
-    pub(super) fn look_up(&mut self, pointer: &Operand<'a>, repeated: Option<Value>) -> [Operand<'a>; 2] {
+    ///
+    /// Otherwise the header is loaded at `early`, ahead of any branch, so that the waits for several overlap.
+    pub(super) fn look_up(
+        &mut self,
+        pointer: &Operand<'a>,
+        repeated: Option<Value>,
+        early: Option<Point>,
+    ) -> [Operand<'a>; 2] {
         let held = [(); 2].map(|()| Operand::Reg(self.code.register(64)));
         let [base, extent] = &held;
         let clear = |writer: &mut Self| held.iter().for_each(|half| emit!(writer.code, "mov.b64", half, 0));
@@ -34,7 +41,11 @@ impl<'a> Writer<'a, '_> {
             emit!(self.code, @is_same; "bra", same);
         }
         // A header whose bounds hold the pointer is its own. One in a margin or a pool takes the long way.
-        self.code.call("cached_header", &[base, extent], &[pointer]);
+        let load = |writer: &mut Self| writer.code.call("cached_header", &[base, extent], &[pointer]);
+        match early.filter(|_| repeated.is_none()) {
+            Some(point) => self.at_point(point, load),
+            None => load(self),
+        }
         self.jump_if_settled(pointer, &held, found);
         clear(self);
         self.search_if_absent(pointer, &held);
@@ -81,6 +92,7 @@ impl<'a> Writer<'a, '_> {
         let absent = decide!(self.code, "setp.eq.u64", extent, 0);
         let searches = decide!(self.code, "setp.ge.and.u64", pointer, 1_u64 << 32, absent);
         let (done, [token, frame]) = (self.jump_unless(searches), self.reporter());
+        self.code.seldom();
         self.code.call("search", &[base, extent], &[&token, &frame, pointer]);
         self.code.place(done);
     }
@@ -89,7 +101,8 @@ impl<'a> Writer<'a, '_> {
     fn jump_if_settled(&mut self, pointer: &Operand<'a>, held: &[Operand<'a>; 2], label: Label) {
         const _: () = assert!(extent::SUBDIVIDED > extent::NARROWED && extent::EDGE > extent::SUBDIVIDED);
         let (offset, length) = self.position(pointer, held);
-        let decides = decide!(self.code, "setp.lt.u64", held[1], extent::SUBDIVIDED);
+        let flags = compute!(self.code, 64, "and.b64", held[1], extent::SUBDIVIDED.wrapping_neg());
+        let decides = decide!(self.code, "setp.eq.u64", flags, 0);
         emit!(self.code, @decide!(self.code, "setp.lt.and.u64", offset, length, decides); "bra", label);
     }
 }

@@ -8,9 +8,11 @@ mod code;
 mod compare;
 mod early;
 mod fields;
+pub(crate) mod frequency;
 pub(crate) mod helpers;
 mod lookup;
 mod operands;
+mod rare;
 mod regions;
 mod stop;
 mod tensor;
@@ -86,6 +88,8 @@ struct Writer<'a, 'w> {
     body: Body,
     fields: Fields<'a>,
     early: Early,
+    /// It is there while rare code is being emitted.
+    rare: Option<rare::Rare<'a>>,
     marks: Marks,
     /// The verdict on the next tensor copy, if the check of its side in shared memory has already asked for it.
     judged: Option<tensor::TensorVerdict<'a>>,
@@ -122,6 +126,7 @@ pub(crate) fn function<'a>(twin: &mut Shared<'a>, job: Job<'a, '_>) -> Result<Fu
         body: Body::Full,
         fields: Fields::default(),
         early: Early::new(routine.flow),
+        rare: None,
         marks: Marks::default(),
         judged: None,
         cold: Vec::new(),
@@ -193,15 +198,23 @@ impl<'a> Writer<'a, '_> {
         statements
     }
 
-    /// Emits a statement that is in no region, with the points round it.
-    fn plain(&mut self, at: At) {
-        self.statement(at, &[]);
+    /// Emits statements that are in no region, with the points round them.
+    fn plain(&mut self, statements: &[At]) {
         let graph = &self.routine.flow.graph;
-        // A block with phis starts with its label.
-        if graph.statements(graph.block_of(at)).start == at {
-            self.code.mark(Point::Start(graph.block_of(at)));
+        for &at in statements {
+            self.statement(at, &[]);
+            // A block with phis starts with its label.
+            if graph.statements(graph.block_of(at)).start == at {
+                self.code.mark(Point::Start(graph.block_of(at)));
+            }
         }
-        self.code.mark(Point::After(at));
+        self.follow(statements);
+    }
+
+    /// Marks the points that come after some statements.
+    fn follow(&mut self, statements: &[At]) {
+        statements.iter().for_each(|&at| self.code.mark(Point::Ahead(at)));
+        statements.iter().for_each(|&at| self.code.mark(Point::After(at)));
     }
 
     /// Emits a statement, given the verdicts of those checks that have not been seen to pass.
@@ -210,6 +223,10 @@ impl<'a> Writer<'a, '_> {
         match &function.statements()[at] {
             Statement::Instruction(_) if !flow.graph.is_reachable(at) => {}
             Statement::Instruction(instruction) if instruction.opcode == "call" => self.call(at),
+            // Meeting the other threads at the end would cost each of them a reconvergence.
+            Statement::Instruction(jump) if !self.twin.options.observed && self.leaves_unmarked(at) => {
+                emit!(self.code, @jump.guard; "ret");
+            }
             Statement::Instruction(instruction) => {
                 if self.twin.features.framed {
                     self.follow_stores(at);
@@ -281,8 +298,9 @@ impl<'a> Writer<'a, '_> {
 
     /// Has `build` emit its code at a point.
     fn at_point<T>(&mut self, point: Point, build: impl FnOnce(&mut Self) -> T) -> T {
-        let outer = std::mem::take(&mut self.code.pieces);
+        let (outer, rare) = (std::mem::take(&mut self.code.pieces), self.rare.take());
         let result = build(self);
+        self.rare = rare;
         let pieces = std::mem::replace(&mut self.code.pieces, outer);
         self.code.append(point, pieces);
         result

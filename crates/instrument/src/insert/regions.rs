@@ -11,7 +11,7 @@ use super::fields::Field;
 use crate::flow::{At, Definition, Value};
 use crate::kernel::Window;
 use crate::plan::{Firm, Group, Hoisted, Part, Region, Trips};
-use crate::provenance::Root;
+use crate::provenance::{Derivation, Root};
 
 /// No loop that is tested beforehand has so many iterations or so long a step, so their product cannot wrap.
 const FAR: i64 = 0x4000_0000;
@@ -19,22 +19,21 @@ const FAR: i64 = 0x4000_0000;
 impl<'a> Writer<'a, '_> {
     pub(super) fn part(&mut self, part: &Part) {
         match part {
-            &Part::Plain(at) => self.plain(at),
+            Part::Plain(statements) => self.plain(statements),
             Part::Region(region) => self.region(region),
             Part::Loop(hoisted) => self.hoisted(hoisted),
         }
     }
 
     fn region(&mut self, region: &Region) {
-        let pending = || region.statements.iter().copied();
-        self.early.before(pending(), None);
+        self.early.before(region.statements.iter().copied(), None);
         region.checks.iter().for_each(|&index| self.touch(index));
         let tests = region.groups.iter().map(|group| self.test_group(group)).collect::<Option<_>>();
         match tests.and_then(|tests| self.verdict(tests, &region.checks, region.is_converged)) {
             Some(fails) => self.unless(fails, |writer| writer.passed(region), |writer| writer.checked(region, false)),
             None => self.checked(region, false),
         }
-        pending().for_each(|at| self.code.mark(Point::After(at)));
+        self.follow(&region.statements);
     }
 
     /// Emits the statements of a region whose test has passed.
@@ -42,7 +41,9 @@ impl<'a> Writer<'a, '_> {
         if self.twin.options.audit {
             return self.checked(region, true);
         }
+        let marked = self.mark_before_region(&region.checks);
         region.statements.iter().for_each(|&at| self.statement(at, &[]));
+        self.marks.restore(marked);
     }
 
     /// Emits `usual`, and in its place `rare` for when a predicate is true.
@@ -51,7 +52,8 @@ impl<'a> Writer<'a, '_> {
         usual(self);
         let pieces = self.aside(|writer| {
             writer.code.place(cold);
-            rare(writer);
+            writer.code.seldom();
+            writer.rarely(rare);
             emit!(writer.code, "bra", end);
         });
         if self.depth == 0 {
@@ -92,7 +94,7 @@ impl<'a> Writer<'a, '_> {
                     writer.early.before(region.statements.iter().copied(), None);
                     region.checks.iter().for_each(|&index| writer.touch(index));
                     writer.passed(region);
-                    region.statements.iter().for_each(|&at| writer.code.mark(Point::After(at)));
+                    writer.follow(&region.statements);
                 }
             });
             writer.marks.restore(marked);
@@ -146,6 +148,16 @@ impl<'a> Writer<'a, '_> {
         };
         let [start, limit] = [start, limit].map(|field| self.field(root, field));
         let offset = self.distance(&Place { offset: group.span.start, ..origin.clone() }, &start);
+        // Groups that are aligned with one loaded pointer share its test.
+        let traced = self.routine.provenance.value(group.origin);
+        if let Root::Value(pointer) = traced.root
+            && traced.stride >= group.align
+            && matches!(self.routine.provenance.derivation(pointer), Derivation::Lookup)
+            && flow.bits(pointer) == origin.bits
+            && traced.root == *root
+        {
+            origin = Place { base: self.kept(pointer), offset: 0, ..origin };
+        }
         let misaligned = self.misaligned(&origin, group.align / align);
         Some((offset, limit, origin.bits, misaligned))
     }

@@ -19,6 +19,9 @@ impl<'a> Writer<'a, '_> {
     /// Emits an instruction. Its line in the twin is one more than its place in the original.
     pub(super) fn access(&mut self, at: At, verdicts: &[Verdict]) {
         let mut instruction = Instruction { line: at as u32 + 1, ..self.instruction(at).clone() };
+        if !self.checks_at(at).is_empty() {
+            self.unshare(at, &mut instruction);
+        }
         let guard = instruction.guard;
         for index in self.checks_at(at) {
             let astray = verdicts.iter().find(|verdict| verdict.check == index).and_then(|verdict| verdict.astray);

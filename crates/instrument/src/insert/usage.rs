@@ -10,14 +10,16 @@ use capsan_ptx::{Guard, Operand, Reg};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Writer;
-use super::code::{Point, compute, decide, emit, memory, vector};
+use super::code::{Point, compute, decide, emit, memory, not, vector};
 use super::fields::Field;
-use crate::flow::At;
+use crate::flow::{At, Block};
 use crate::kernel::head;
 use crate::provenance::Root;
 
 /// How many earlier marks of a root are searched for one that makes another needless.
 const MARKS_REMEMBERED: usize = 8;
+/// A jump over fewer marks costs as much as they do.
+const LEAST_MARKS_TO_SKIP: usize = 3;
 
 /// The checks of one body that mark their roots.
 #[derive(Default)]
@@ -27,6 +29,8 @@ pub(super) struct Marks {
     /// For each bit of the register, a check and its root.
     bits: Vec<(usize, usize)>,
     register: Option<Reg>,
+    /// The blocks at whose ends a bit may be set.
+    reached: FxHashSet<Block>,
 }
 
 impl Marks {
@@ -64,6 +68,13 @@ impl<'a> Writer<'a, '_> {
                 self.marks.bits.extend(self.arguments.find(terms).map(|root| (index, root)));
             }
         }
+        let mut pending: Vec<_> =
+            self.marks.bits.iter().map(|bit| flow.graph.block_of(self.plan.checks[bit.0].at)).collect();
+        while let Some(block) = pending.pop() {
+            if self.marks.reached.insert(block) {
+                pending.extend(&flow.graph.successors[block.index()]);
+            }
+        }
         self.marks.register = (!self.marks.bits.is_empty()).then(|| self.code.register(32));
         if let Some(register) = self.marks.register {
             self.at_point(Point::Prologue, |writer| emit!(writer.code, "mov.b32", register, 0));
@@ -91,6 +102,41 @@ impl<'a> Writer<'a, '_> {
             self.marks.needed.remove(&index);
         }
         certain
+    }
+
+    /// The same for a region's guarded accesses, if they are so many that only a tracked launch should pay for them.
+    pub(super) fn mark_before_region(&mut self, checks: &[usize]) -> Vec<usize> {
+        let has_bit = |index: usize| self.marks.has(index) && self.marks.bits.iter().any(|bit| bit.0 == index);
+        let is_guarded =
+            |&index: &usize| has_bit(index) && self.instruction(self.plan.checks[index].at).guard.is_some();
+        let guarded: Vec<usize> = checks.iter().copied().filter(is_guarded).collect();
+        if guarded.len() < LEAST_MARKS_TO_SKIP {
+            return Vec::new();
+        }
+        let (done, (_, tracked), outer) = (self.code.label(), self.usage_words(None), self.early.set_aside());
+        emit!(self.code, @not(tracked); "bra.uni", done);
+        self.rarely(|writer| {
+            for &index in &guarded {
+                let guard = writer.early_guard(writer.plan.checks[index].at);
+                writer.mark_access(index, guard);
+                writer.marks.needed.remove(&index);
+            }
+        });
+        self.early.suppose(outer);
+        self.code.place(done);
+        guarded
+    }
+
+    /// Whether a statement is a jump to the kernel's end, which no thread makes with a mark to store.
+    pub(super) fn leaves_unmarked(&self, at: At) -> bool {
+        let (flow, block) = (self.routine.flow, self.routine.flow.graph.block_of(at));
+        let ends = |&to: &Block| {
+            flow.block_instructions(to).next().is_some_and(|(_, one)| one.opcode == "ret" && one.guard.is_none())
+        };
+        self.marks.register.is_some()
+            && self.instruction(at).opcode == "bra"
+            && !self.marks.reached.contains(&block)
+            && flow.graph.successors[block.index()].first().is_some_and(ends)
     }
 
     /// Emits the stores of the bits that a thread has gathered, if it ends here and the launch has usage words.

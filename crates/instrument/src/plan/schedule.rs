@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use capsan_ptx::{Instruction, Reg, Statement};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::groups::{Group, groups};
 use super::induction::{Stepping, Trips};
@@ -24,7 +24,7 @@ const LONGEST_CHAIN: u32 = 64;
 
 /// What a body is made of.
 pub(crate) enum Part {
-    Plain(At),
+    Plain(Vec<At>),
     Region(Region),
     Loop(Box<Hoisted>),
 }
@@ -98,12 +98,13 @@ impl<'a> Scheduler<'a, '_> {
         for end in statements.clone().filter(|&at| !self.can_move(at)).chain([statements.end]) {
             let is_converged = self.is_converged(start..end);
             for stage in self.stages(start..end) {
-                let is_checked = |at: &At| self.checks(*at).next().is_some();
-                let first = stage.iter().position(is_checked).unwrap_or(stage.len());
-                let last = stage.iter().rposition(is_checked).map_or(first, |last| last + 1);
-                parts.extend(stage[..first].iter().copied().map(Part::Plain));
-                parts.extend((first < last).then(|| self.region(stage[first..last].to_vec(), tests, is_converged)));
-                parts.extend(stage[last..].iter().copied().map(Part::Plain));
+                let (before, rest) = self.peel(stage.into_iter());
+                let (after, inside) = self.peel(rest.into_iter().rev());
+                parts.push(Part::Plain(before));
+                if !inside.is_empty() {
+                    parts.push(self.region(inside.into_iter().rev().collect(), tests, is_converged));
+                }
+                parts.push(Part::Plain(after.into_iter().rev().collect()));
             }
             if end < statements.end {
                 let is_checked = self.checks(end).next().is_some();
@@ -111,12 +112,30 @@ impl<'a> Scheduler<'a, '_> {
                 parts.push(if is_checked {
                     self.region(vec![end], tests && is_alone, false)
                 } else {
-                    Part::Plain(end)
+                    Part::Plain(vec![end])
                 });
             }
             start = end + 1;
         }
         parts
+    }
+
+    /// Parts the statements that can run ahead of every checked one from the rest, which a region must write twice.
+    /// Given them backwards, it finds those that can wait.
+    fn peel(&self, statements: impl Iterator<Item = At>) -> (Vec<At>, Vec<At>) {
+        let (mut peeled, mut rest) = (Vec::new(), Vec::new());
+        let (mut read, mut written) = (FxHashSet::default(), FxHashSet::default());
+        for at in statements {
+            let mut stays = self.checks(at).next().is_some() || !rest.is_empty() && !self.routine.is_repeatable(at);
+            if let Some(instruction) = self.routine.flow.instruction(at) {
+                instruction.reads(|reg| stays |= written.contains(&reg));
+                instruction.writes(|reg| stays |= written.contains(&reg) || read.contains(&reg));
+                instruction.reads(|reg| read.extend(stays.then_some(reg)));
+                instruction.writes(|reg| written.extend(stays.then_some(reg)));
+            }
+            if stays { rest.push(at) } else { peeled.push(at) }
+        }
+        (peeled, rest)
     }
 
     fn region(&self, statements: Vec<At>, tests: bool, is_converged: bool) -> Part {

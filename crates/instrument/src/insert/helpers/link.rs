@@ -23,7 +23,8 @@ const PAIR: &str = "__capsan_pair";
 pub(crate) struct Linker<'a> {
     names: &'a Arena<String>,
     library: FxHashMap<&'a str, Function<'a>>,
-    inlines: bool,
+    /// Whether to keep live values on the stack round the large helpers.
+    saves: bool,
     /// How many more instructions may be inlined.
     room: usize,
     /// The functions of the library that are called.
@@ -31,17 +32,17 @@ pub(crate) struct Linker<'a> {
 }
 
 impl<'a> Linker<'a> {
-    pub fn new(library: &'a str, names: &'a Arena<String>, inlines: bool) -> Result<Self, Error> {
+    pub fn new(library: &'a str, names: &'a Arena<String>, inlines: bool, saves: bool) -> Result<Self, Error> {
         let function = |item| if let Item::Function(function) = item { Some((function.name, function)) } else { None };
         let library = capsan_ptx::parse(library)?.items.into_iter().filter_map(function).collect();
-        Ok(Self { names, library, inlines, room: if inlines { MOST_INLINED } else { 0 }, definitions: Vec::new() })
+        Ok(Self { names, library, saves, room: if inlines { MOST_INLINED } else { 0 }, definitions: Vec::new() })
     }
 
     pub fn link(&mut self, function: Function<'a>) -> Function<'a> {
         let mut code = Code::new(&function, self.names);
         let is_large =
             |name: &str| name.strip_prefix(PREFIX).is_some_and(|helper| self.size(helper) >= LEAST_TO_SAVE_FOR);
-        let calls = function.statements().iter().enumerate().filter(|_| self.inlines);
+        let calls = function.statements().iter().enumerate().filter(|_| self.saves);
         let calls: Vec<_> = calls.filter_map(|(at, one)| is_large(callee(one)?.1).then_some(at)).collect();
         let saves = Saves::new(&function, &calls);
         let area = saves.declare(&mut code);
@@ -61,13 +62,13 @@ impl<'a> Linker<'a> {
                     if let Some(wrapper) = name.starts_with("__capsan_").then(|| self.library.remove(name)).flatten() {
                         let mut code = Code::new(&wrapper, self.names);
                         wrapper.statements().iter().for_each(|statement| self.copy(&mut code, statement.clone()));
-                        self.definitions.push(declared(code, wrapper.registers.len()));
+                        self.definitions.push(code.declared(wrapper.registers.len()));
                     }
                     code.push(statement);
                 }
             }
         }
-        declared(code, function.registers.len())
+        code.declared(function.registers.len())
     }
 
     fn size(&self, helper: &str) -> usize {
@@ -166,7 +167,7 @@ impl<'a> Linker<'a> {
             code.function.results = vec![Parameter::Var(pair)];
         }
         emit!(code, "ret");
-        Function { name, ..declared(code, like.registers.len()) }
+        Function { name, ..code.declared(like.registers.len()) }
     }
 }
 
@@ -177,10 +178,4 @@ fn callee<'s, 'a>(statement: &'s Statement<'a>) -> Option<(&'s Instruction<'a>, 
     } else {
         None
     }
-}
-
-/// The finished function, with declarations for its groups of registers from `first` on.
-fn declared(mut code: Code<'_>, first: usize) -> Function<'_> {
-    let body = (first..code.function.registers.len()).map(Statement::Registers).chain(code.take()).collect();
-    Function { body: Some(body), ..code.function }
 }

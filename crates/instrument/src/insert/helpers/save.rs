@@ -1,6 +1,7 @@
 //! Frees registers for the large helpers, by keeping the thread's own values on its stack while they run.
 //!
-//! `ptxas` does not know that these calls are rare. Left to itself it makes room for them by spilling in hot loops.
+//! Before PTX 9.0, `ptxas` cannot be told that these calls are rare. Left to itself it makes room for them by
+//! spilling in hot loops.
 
 use capsan_ptx::{Function, Instruction, Operand, Reg, Space, Statement};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -71,9 +72,8 @@ impl Saves {
             emit!(code, format!("st.local.b{bits}"), memory(&start, offset), reg);
         }
         call(code);
-        // A zero that `ptxas` cannot see, or it would keep the values in registers after all.
-        let size = compute!(code, 32, "mov.u32", Operand::Special("%dynamic_smem_size"));
-        let start = compute!(code, 32, "add.u32", compute!(code, 32, "shr.u32", size, 31), start);
+        // If `ptxas` knew the place, it would keep the values in registers after all.
+        let start = compute!(code, 32, "add.u32", code.unseen_zero(), start);
         for (reg, bits, offset) in places {
             emit!(code, format!("ld.local.b{bits}"), reg, memory(&start, offset));
         }
