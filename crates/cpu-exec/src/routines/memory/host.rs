@@ -125,3 +125,20 @@ pub fn prefetch_beyond(host: *const u8, size: usize) {
         unsafe { _mm_prefetch::<_MM_HINT_T0>(host.wrapping_add(WARPS_AHEAD * LANES * size + line).cast()) };
     }
 }
+
+/// The most that a warp's rows span, for [`prefetch_rows`].
+pub const ROWS_BYTES: usize = 4096;
+
+/// The same if each lane walks a short row of its own. Each step asks for another eighth of what later warps will want.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub fn prefetch_rows(host: *const u8, size: usize) {
+    let part = host.addr() / size % 8;
+    for line in 0..ROWS_BYTES / 8 / 64 {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a prefetch never faults, and every x86-64 processor has it.
+        unsafe {
+            _mm_prefetch::<_MM_HINT_T0>(host.wrapping_add(ROWS_BYTES + part * ROWS_BYTES / 8 + line * 64).cast())
+        };
+    }
+}

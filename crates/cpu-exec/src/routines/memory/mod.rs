@@ -137,6 +137,10 @@ unsafe fn gather<S: Simd, const SIZE: usize>(simd: S, spread: &Spread<S>) -> Chu
     // Reading the offsets back from memory is faster than extracting them from vectors.
     let offsets = spread.spilled();
     let offsets = &std::hint::black_box(&offsets).0;
+    #[cfg(target_arch = "x86_64")]
+    if spread.reach.window == Window::Global && spread.is_ascending_within(host::ROWS_BYTES) {
+        host::prefetch_rows(spread.reach.host, SIZE);
+    }
     // SAFETY: as the caller promises.
     unsafe {
         if SIZE <= 4 {

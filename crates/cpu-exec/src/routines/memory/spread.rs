@@ -161,6 +161,12 @@ impl<S: Simd> Spread<S> {
         is_zero(any_bits(self.offsets))
     }
 
+    /// Whether every lane's address is less than a power of two above the first's.
+    #[inline(always)]
+    pub fn is_ascending_within(&self, bytes: usize) -> bool {
+        is_zero(any_bits(self.offsets) & !(bytes as u32 - 1))
+    }
+
     /// Where lane 0's element is, if part of a warp has its places in a row of 32 that lies in the range.
     #[inline(always)]
     pub fn consecutive(&self, mask: u32, size: usize) -> Option<*mut u8> {
