@@ -1,14 +1,17 @@
 """Calls of cuBLAS, cuBLASLt, cuRAND and NCCL, and the host's side of a copy."""
 
 import ctypes.util
+import functools
 import sys
 
 import pytest
 from command_support import missing, package
-from support import TESTS
+from runtime_support import check_both
+from support import TESTS, line_of, output_of, places
 
 FOLDER = TESTS / "libraries"
 CALLS = FOLDER / "calls.py"
+BLOCKS = FOLDER / "host_blocks.cu"
 
 
 def python(capsan, script, *arguments):
@@ -80,28 +83,82 @@ def test_symbols_with_no_shared_runtime_are_in_the_summary(capsan, is_shared):
     assert (run.stdout, "static-runtime" in run.caveats) == ("0\n", not is_shared), run
 
 
-def test_a_copy_stays_in_its_block_of_the_heap(capsan, nvcc):
-    program = nvcc.build(FOLDER / "host_blocks.cu")
-    run = capsan.run(program, 0)
+@pytest.fixture(params=["glibc", "AddressSanitizer", "linked jemalloc", "preloaded jemalloc"])
+def under_each_allocator(request, capsan, nvcc):
+    """Runs a scenario of host_blocks.cu."""
+    flags, env = [], {}
+    if request.param == "AddressSanitizer":
+        flags, env = ["-Xcompiler=-fsanitize=address"], {"ASAN_OPTIONS": "protect_shadow_gap=0:detect_leaks=0"}
+    elif "jemalloc" in request.param:
+        name = ctypes.util.find_library("jemalloc") or missing("libjemalloc")
+        flags, env = ([f"-l:{name}"], {}) if "linked" in request.param else ([], {"LD_PRELOAD": name})
+    return functools.partial(capsan.run, nvcc.build(BLOCKS, *flags), env=env)
+
+
+def test_a_copy_stays_in_its_block_of_the_heap(under_each_allocator):
+    run = under_each_allocator("every_kind_of_block")
     run.assert_clean()
-    assert "other-allocator" not in run.caveats, run
-    run = capsan.run(program, 1)
+    assert not run.caveats, run
+    run = under_each_allocator("every_kind_of_block", "bug")
     assert {finding["object"]["storage"] for finding in run.findings} == {"host"}, run
     assert sum(finding["count"] for finding in run.findings) == int(run.stdout), run
 
 
+def test_a_replay_needs_its_blocks_of_the_heap(under_each_allocator):
+    run = under_each_allocator("replayed_after_the_free")
+    run.assert_clean()
+    assert not run.caveats, run
+    run = under_each_allocator("replayed_after_the_free", "bug")
+    assert [(it["kind"], it["count"]) for it in run.findings] == [("use-after-free", 6)] * 2, run
+    for finding, marker in zip(run.findings, ["<- captured", "<- built"], strict=True):
+        assert (BLOCKS.name, line_of(BLOCKS, marker)) in places(finding["frames"]), run
+        assert (BLOCKS.name, line_of(BLOCKS, "<- freed")) in places(finding["object"]["freed"]["frames"]), run
+    assert run.report["runs"][0]["ending"] == {"exited": 0}, run
+
+
+@pytest.mark.parametrize(
+    ("scenario", "kind", "marker", "caveats"),
+    [
+        ("freed_during_a_replay", "use-after-free", "captured", []),
+        ("node_longer_than_its_block", "out-of-bounds", "built", []),
+        ("address_is_a_new_block", "use-after-free", "captured", ["reused-host-block"]),
+    ],
+)
+def test_a_node_is_judged_by_the_block_that_is_there(capsan, nvcc, scenario, kind, marker, caveats):
+    legal, _ = check_both(capsan, nvcc.build(BLOCKS), BLOCKS, scenario, (kind, marker))
+    assert list(legal.caveats) == caveats, legal
+
+
+def test_a_mapping_may_take_a_freed_blocks_place(capsan, nvcc):
+    run = capsan.run(nvcc.build(BLOCKS), "address_is_a_new_mapping")
+    run.assert_clean()
+    assert list(run.caveats) == ["reused-host-block"], run
+
+
 @pytest.mark.parametrize("first", ["malloc_usable_size", "realloc"])
 def test_a_block_stays_watched_when_its_size_changes(capsan, nvcc, first):
-    source = FOLDER / "watched_block.cu"
-    capsan.run(nvcc.build(source), first).assert_found("use-after-free", source)
+    run = capsan.run(nvcc.build(BLOCKS), "resized_while_queued", "bug", first)
+    run.assert_found("use-after-free", BLOCKS, "<- queued")
 
 
-@pytest.mark.parametrize("allocator", ["AddressSanitizer", "linked jemalloc", "preloaded jemalloc"])
-def test_another_allocator_raises_no_alarm_and_is_in_the_summary(capsan, nvcc, allocator):
-    flags, env = ["-Xcompiler=-fsanitize=address"], {"ASAN_OPTIONS": "protect_shadow_gap=0:detect_leaks=0"}
-    if "jemalloc" in allocator:
-        name = ctypes.util.find_library("jemalloc") or missing("libjemalloc")
-        flags, env = ([f"-l:{name}"], {}) if "linked" in allocator else ([], {"LD_PRELOAD": name})
-    run = capsan.run(nvcc.build(FOLDER / "host_blocks.cu", *flags), 0, env=env)
+OWN_MALLOC = """
+#include <string.h>
+static _Alignas(4096) char arena[1 << 30];
+static unsigned long used;
+void* memalign(size_t to, size_t size) {
+    return arena + (__atomic_fetch_add(&used, size + to, __ATOMIC_RELAXED) + to) / to * to;
+}
+int posix_memalign(void** place, size_t to, size_t size) { return !(*place = memalign(to, size)); }
+void* malloc(size_t size) { return memalign(16, size); }
+void* calloc(size_t count, size_t size) { return memalign(16, count * size); }
+void* realloc(void* old, size_t size) { return old ? memmove(malloc(size), old, size) : malloc(size); }
+void free(void* block) {}
+"""
+
+
+def test_an_unknown_allocator_raises_no_alarm_and_is_in_the_summary(capsan, nvcc, tmp_path):
+    (tmp_path / "own.c").write_text(OWN_MALLOC)
+    output_of(["cc", "-shared", "-fPIC", tmp_path / "own.c", "-o", tmp_path / "own.so"])
+    run = capsan.run("sh", "-c", f'LD_PRELOAD={tmp_path}/own.so:$LD_PRELOAD exec "$@"', "sh", nvcc.build(BLOCKS), "freed_during_a_replay")
     run.assert_clean()
     assert "other-allocator" in run.caveats, run

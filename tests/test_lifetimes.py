@@ -54,6 +54,12 @@ def test_the_host_touching_freed_memory_is_found(capsan, program, scenario, titl
     assert buggy.findings[0]["object"]["freed"]["frames"], buggy
 
 
+def test_a_host_write_anywhere_in_the_padding_is_found(capsan, program):
+    _, buggy = check_both(capsan, program, SOURCE, "host_overflows_far", ("out-of-bounds", "host_overflows_far"))
+    written = [(int(it["access"]["address"], 16) - int(it["object"]["base"], 16), it["access"]["size"]) for it in buggy.findings]
+    assert written == [((1 << 20) + 65535, 1), (4095, 1)], buggy
+
+
 @pytest.mark.parametrize("removal", ["default", "eager"])
 @pytest.mark.parametrize("scenario", ["null_beside_a_polling_kernel", "null_behind_a_host_function"])
 def test_no_launch_waits_for_another_twin(capsan, program, scenario, removal):

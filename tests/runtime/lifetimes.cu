@@ -142,6 +142,16 @@ SCENARIO(host_writes_freed_pinned) {
     std::puts("went on");
 }
 
+// The write is far past the end, in the last byte that is sure to be padding.
+SCENARIO(host_overflows_far) {
+    char *managed, *pinned;
+    CHECK(cudaMallocManaged(&managed, 1 << 20));
+    CHECK(cudaMallocHost(&pinned, 5));
+    managed[(1 << 20) - 1 + bug * 65536] = pinned[bug ? 4095 : 4] = 1;
+    CHECK(cudaFree(managed));  // <- host_overflows_far
+    CHECK(cudaFreeHost(pinned));
+}
+
 SCENARIO(host_reads_freed_managed) {
     int* data;
     CHECK(cudaMallocManaged(&data, 40));

@@ -106,8 +106,10 @@ pub enum Warning {
     RaggedTensor,
     /// A kernel had a tensor map whose box is not known.
     UnknownMap,
-    /// A copy reached pageable memory, and `malloc` is not the C library's.
+    /// A copy reached pageable memory, and `malloc` is not one whose blocks capsan knows.
     OtherAllocator,
+    /// A graph's copy went ahead although its block of the host's heap had been freed, since other memory was there.
+    ReusedHostBlock,
     /// There is a policy, and this kernel finds some capabilities by itself, which the policy does not narrow.
     LoadedPointer(String),
     /// The program asked for a variable, and has no shared CUDA runtime whose copies could be seen.

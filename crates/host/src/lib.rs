@@ -8,7 +8,6 @@ pub mod cache;
 pub mod crash;
 pub mod report;
 pub mod scan;
-mod shadow;
 pub mod socket;
 pub mod stack;
 mod stop;

@@ -189,8 +189,10 @@ pub enum CaveatKind {
     RaggedTensor,
     /// A kernel had a tensor map whose box is not known, so copies through it were not checked in full.
     UnknownMap,
-    /// The program's `malloc` is not glibc's, so the pageable side of its copies was not checked.
+    /// The program's `malloc` is not one whose blocks capsan knows, so the pageable side of its copies was not checked.
     OtherAllocator,
+    /// Other memory took the place of a freed block of the host's heap, so a graph's copy of that block went ahead.
+    ReusedHostBlock,
     /// A kernel may have followed a pointer that it loaded from memory, which a policy does not restrict.
     LoadedPointer,
     /// The program has variables and no shared CUDA runtime, so a copy that the runtime refuses is not reported.

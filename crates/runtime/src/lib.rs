@@ -24,3 +24,6 @@ mod faults;
 mod hooks;
 mod memory;
 mod submit;
+
+#[global_allocator]
+static ALLOCATOR: capsan_host::blocks::Own = capsan_host::blocks::Own;

@@ -125,6 +125,7 @@ impl Translator {
             events::Warning::RaggedTensor => return caveat(CaveatKind::RaggedTensor, String::new()),
             events::Warning::UnknownMap => return caveat(CaveatKind::UnknownMap, String::new()),
             events::Warning::OtherAllocator => return caveat(CaveatKind::OtherAllocator, String::new()),
+            events::Warning::ReusedHostBlock => return caveat(CaveatKind::ReusedHostBlock, String::new()),
             events::Warning::LoadedPointer(kernel) => {
                 return caveat(CaveatKind::LoadedPointer, format!("`{}`", names::short(kernel)));
             }

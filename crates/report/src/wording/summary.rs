@@ -287,8 +287,13 @@ fn caveats(caveats: &[Caveat]) -> impl Iterator<Item = Remark> {
             ),
             CaveatKind::OtherAllocator => (
                 "unchecked",
-                "the host's side of copies, since `malloc` is not glibc's".to_owned(),
-                Some("run it once without the other allocator, such as jemalloc or AddressSanitizer"),
+                "the host's side of copies, since capsan does not know this `malloc`".to_owned(),
+                Some("run it once with glibc's, a shared jemalloc or AddressSanitizer's"),
+            ),
+            CaveatKind::ReusedHostBlock => (
+                "lifetime",
+                "a graph's copy of a freed host allocation went ahead, since other memory had taken its address".to_owned(),
+                Some("that is legal if the program meant the new memory; otherwise update the node, or capture again"),
             ),
             CaveatKind::LoadedPointer => (
                 "policy",

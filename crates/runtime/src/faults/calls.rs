@@ -42,11 +42,10 @@ pub fn bad_copy(code: &'static Code, side: &Side, violation: Violation, found: &
     });
 }
 
-/// Reports a side that runs out of a block of the host's heap, or else one that was still queued when that was `freed`.
-pub fn bad_host_copy(side: &Side, block: Block, moment: Moment, freed: Option<Moment>) {
-    let (kind, failed) =
-        if freed.is_some() { (Kind::UseAfterFree, Check::StreamOrder) } else { (Kind::OutOfBounds, Check::Bounds) };
-    report::folded((Storage::Host, kind, side.needs, moment.stack), 0, || {
+/// Reports a side that runs out of a block of the host's heap, or else one that needs it after it was `freed`.
+pub fn bad_host_copy(side: &Side, block: Block, failed: Check, moment: Moment, freed: Option<Moment>) {
+    let kind = if freed.is_some() { Kind::UseAfterFree } else { Kind::OutOfBounds };
+    report::folded((Storage::Host, failed, side.needs, moment.stack), 0, || {
         let object = capsan_events::Object::new(Storage::Host, block.base as u64, block.size as u64);
         Finding {
             access: Some(side.access()),

@@ -1,4 +1,4 @@
-//! Bytes after managed and pinned memory, which show whether the host has written past its end.
+//! The padding after managed and pinned memory, which shows whether the host has written past its end.
 
 use std::ops::Range;
 
@@ -8,23 +8,29 @@ use capsan_ledger::Origin;
 use super::Memory;
 use crate::context::Object;
 
-const MOST_BYTES: u64 = 128;
+/// What each stretch of a canary holds. Every bit is set in some bytes of a word and clear in others, so that `|=` and
+/// `&=` show too.
+static PATTERN: [[u8; 4]; 256] = [[0x5a, 0xa5, 0xc3, 0x3c]; _];
 
 impl Memory {
     /// Fills the canary of a new allocation, if it has one.
     pub(super) fn set_canary(&self, object: &Object) {
-        // SAFETY: the bytes are the allocation's padding, which the host may touch.
-        self.canary_of(object).for_each(|address| unsafe { (address as *mut u8).write_volatile(pattern(address)) });
+        for (start, pattern) in stretches(self.canary_of(object)) {
+            // SAFETY: the bytes are the allocation's padding, which the host may touch.
+            unsafe { (start as *mut u8).copy_from_nonoverlapping(pattern.as_ptr(), pattern.len()) };
+        }
     }
 
     /// The bytes from the first of its canary that has changed to the last. It has not been given back to the driver.
     pub fn damaged_canary(&self, object: &Object) -> Option<Range<u64>> {
-        // SAFETY: as above.
-        let mut changed = self
-            .canary_of(object)
-            .filter(|&address| unsafe { (address as *const u8).read_volatile() } != pattern(address));
-        let first = changed.next()?;
-        Some(first..changed.next_back().unwrap_or(first) + 1)
+        let damage = |(start, pattern): (u64, &[u8])| {
+            // SAFETY: as above.
+            let bytes = Some(unsafe { std::slice::from_raw_parts(start as *const u8, pattern.len()) });
+            let mut pairs = bytes.filter(|&bytes| bytes != pattern)?.iter().zip(pattern);
+            let last = pairs.clone().rposition(|(byte, expected)| byte != expected)?;
+            Some(start + pairs.position(|(byte, expected)| byte != expected)? as u64..start + last as u64 + 1)
+        };
+        stretches(self.canary_of(object)).filter_map(damage).reduce(|first, last| first.start..last.end)
     }
 
     fn canary_of(&self, object: &Object) -> Range<u64> {
@@ -34,14 +40,15 @@ impl Memory {
                 if object.origin() == Origin::Pinned
                     || object.origin() == Origin::Managed && is_shared(range.history.context) =>
             {
-                range.end()..range.end() + range.padding.min(MOST_BYTES)
+                range.end()..range.end() + range.padding
             }
             _ => 0..0,
         }
     }
 }
 
-/// Every bit is set in some bytes of a word and clear in others, so that `|=` and `&=` show too.
-fn pattern(address: u64) -> u8 {
-    [0x5a, 0xa5, 0xc3, 0x3c][address as usize % 4]
+/// Where each stretch of a canary starts, and what it should hold.
+fn stretches(canary: Range<u64>) -> impl Iterator<Item = (u64, &'static [u8])> {
+    let (pattern, end) = (PATTERN.as_flattened(), canary.end);
+    canary.step_by(pattern.len()).map(move |start| (start, &pattern[..pattern.len().min((end - start) as usize)]))
 }

@@ -129,7 +129,12 @@ impl Side {
 
     /// Whether it runs past the end of that.
     pub fn overruns(&self, block: Block) -> bool {
-        self.size > (block.base + block.size) as u64 - self.start() && block.is_confirmed()
+        self.size > ((block.base + block.size) as u64).saturating_sub(self.start()) && block.is_confirmed()
+    }
+
+    /// Whether it is sure to start in nobody's memory, given that its block was freed and no other is there.
+    pub fn is_vacant(&self) -> bool {
+        blocks::is_vacant(self.start() as usize)
     }
 
     /// The object that the side is judged by.

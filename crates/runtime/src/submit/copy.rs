@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering;
 
 use capsan_capability::Violation;
 use capsan_cuda_abi::*;
+use capsan_events::Check;
 use capsan_host::{report, threads};
 
 use super::Runtime;
@@ -109,12 +110,12 @@ impl Runtime {
         for (side, found, block) in pairs().filter_map(|(side, found)| Some((side, found, side.host_block(found)?))) {
             if side.overruns(block) {
                 let status = if waits { self.wait_for_stream(&queue) } else { Ok(()) };
-                calls::bad_host_copy(side, block, self.now(call.name), None);
+                calls::bad_host_copy(side, block, Check::Bounds, self.now(call.name), None);
                 return status;
             }
             // Other pageable memory has been read or written by the time the call returns.
             let is_needed = matches!(timing, Timing::Queued(_)) && (side.is_deferred || !side.is_pageable(self, found));
-            blocks.extend((is_needed && !is_captured).then_some((*side, block)));
+            blocks.extend((is_needed && !is_captured).then(|| (*side, block, self.now(call.name))));
         }
 
         let record = || {
@@ -152,8 +153,7 @@ impl Runtime {
                         return self.wait_for_stream(&queue);
                     }
                     Timing::Blocking => *queue.unfinished_copy.lock() = Some(point),
-                    Timing::Queued(_) if blocks.is_empty() => {}
-                    Timing::Queued(_) => self.watch_blocks(&queue, &blocks, self.now(call.name)),
+                    Timing::Queued(_) => self.watch_blocks(&queue, blocks.into_iter()),
                 }
             }
         }

@@ -12,9 +12,10 @@ use capsan_host::stack::StackId;
 
 use super::walk::Place;
 use crate::code::{Arguments, Given, Instance, Plan};
-use crate::context::{Contexts, Found, Moment, Stream};
+use crate::context::{Found, Moment, Stream};
 use crate::driver::fallback::OrLose;
 use crate::memory::{Memory, Side, side};
+use crate::submit::host_blocks::HostSide;
 use crate::submit::{Runtime, library};
 
 /// A kernel with its arguments.
@@ -35,6 +36,8 @@ pub struct BoundKernel {
 pub struct BoundCopy {
     /// What it touches.
     pub sides: Vec<(Side, Found)>,
+    /// Those of them that are in blocks of the host's heap.
+    pub on_host: Vec<HostSide>,
     /// The call that made the node.
     pub moment: Moment,
 }
@@ -67,7 +70,9 @@ impl Runtime {
     pub fn bind_captured_call(&self, stream: &Stream, sides: impl Iterator<Item = (Side, Found)>, moment: Moment) {
         match stream.capture() {
             Some((_, Some(node))) => {
-                self.graphs.calls.lock().entry(node).or_default().push(BoundCopy { sides: sides.collect(), moment })
+                // An operand on the host has been read by now.
+                let bound = BoundCopy { sides: sides.collect(), on_host: Vec::new(), moment };
+                self.graphs.calls.lock().entry(node).or_default().push(bound)
             }
             _ => report::unchecked_call(moment.call),
         }
@@ -188,7 +193,9 @@ impl BoundKernel {
 
 impl BoundCopy {
     /// Binds a copy or fill to the objects that it touches now.
-    pub fn new(all: &Contexts, call: &'static str, sides: &[Side]) -> Self {
-        Self { sides: sides.iter().map(|side| (*side, side.find(all))).collect(), moment: all.now(call) }
+    pub fn new(runtime: &Runtime, call: &'static str, sides: &[Side]) -> Self {
+        let (sides, moment) = (Vec::from_iter(sides.iter().map(|side| (*side, side.find(runtime)))), runtime.now(call));
+        let on_host = sides.iter().filter_map(|(side, found)| runtime.bind_host_side(side, found, moment)).collect();
+        Self { sides, on_host, moment }
     }
 }

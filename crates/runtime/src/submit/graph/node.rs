@@ -15,6 +15,7 @@ use crate::driver::Status;
 use crate::driver::fallback::OrLose;
 use crate::memory::Side;
 use crate::submit::Runtime;
+use crate::submit::host_blocks::HostSide;
 
 /// One node.
 pub struct Node {
@@ -107,6 +108,22 @@ impl Node {
                 Some((side, violation?, found, moment))
             },
         )
+    }
+
+    /// Whether it has such a side, or a bad one in the host's heap.
+    pub fn is_bad(&self, runtime: &Runtime) -> bool {
+        self.bad_side(runtime).is_some() || self.on_host().iter().any(|side| side.failed.is_some())
+    }
+
+    /// Its sides that are in blocks of the host's heap.
+    pub fn on_host(&self) -> &[HostSide] {
+        if let Work::Copy(copy) = &self.work { &copy.on_host } else { &[] }
+    }
+
+    /// Judges those again, and says whether a verdict has changed.
+    pub fn follow_blocks(&mut self, runtime: &Runtime) -> bool {
+        let Work::Copy(copy) = &mut self.work else { return false };
+        copy.on_host.iter_mut().fold(false, |has_changed, side| side.follow(runtime) | has_changed)
     }
 
     /// What it touches that is checked on the host.

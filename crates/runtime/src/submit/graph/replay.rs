@@ -19,6 +19,7 @@ use crate::context::{Describe, Fence, Found, LaunchRecord, Object, Queue, Stream
 use crate::driver::{self, Forward, Status, twice};
 use crate::faults::calls;
 use crate::submit::Runtime;
+use crate::submit::host_blocks::HostSide;
 use crate::submit::job::Job;
 
 /// One executable graph.
@@ -54,6 +55,8 @@ pub struct Summary {
     uses: Vec<(Object, Use)>,
     /// The nodes that need attention at every replay.
     notable: Vec<usize>,
+    /// Those that copy to or from the host's heap.
+    on_host: Vec<usize>,
     /// Whether some node that looks pointers up leaves no touches.
     lacks_touches: bool,
     has_twins: bool,
@@ -72,8 +75,10 @@ impl Executable {
             }
         }
         let submission = runtime.ledger.submit(queue);
+        let changed_blocks = summary.on_host.iter().filter(|&&index| self.nodes[index].follow_blocks(runtime)).count();
         let is_current = |summary: &Summary| {
-            summary.planned_for == runtime.ledger.habits()
+            changed_blocks == 0
+                && summary.planned_for == runtime.ledger.habits()
                 && (!summary.has_textures || summary.stale_textures == runtime.stale_textures())
                 && !summary.proving.as_ref().is_some_and(Fence::has_passed)
                 && !summary.watched.iter().any(Watched::has_changed)
@@ -95,7 +100,8 @@ impl Executable {
         self.traces.prepare_all(runtime, &mut self.nodes, self.is_fixed);
         for (index, node) in self.nodes.iter_mut().enumerate().filter(|(_, node)| node.is_enabled) {
             node.watch(runtime, &mut watched);
-            let (place, is_bad) = (node.place, node.bad_side(runtime).is_some());
+            summary.on_host.extend((!node.on_host().is_empty()).then_some(index));
+            let (place, is_bad) = (node.place, node.is_bad(runtime));
             if is_bad && !node.calls.is_empty() {
                 // A call may have any number of nodes, which cannot be left out one by one.
                 summary.outdated = Some(index);
@@ -155,6 +161,7 @@ impl Executable {
             } else if let Some((side, violation, found, moment)) = node.bad_side(runtime) {
                 calls::bad_copy(runtime, side, violation, found, moment);
             }
+            node.on_host().iter().for_each(HostSide::report);
         }
         if let Some(index) = summary.outdated {
             return if self.nodes[index].report_outdated(runtime) { Ok(()) } else { forward() };
@@ -181,6 +188,12 @@ impl Executable {
         let uses = summary.uses.iter().map(|(object, used)| (object, used.with_words_at(words)));
         let point = runtime.record(submission, &job, channel, uses);
         self.traces.last_replay = Some(point.clone());
+        // A graph that can tell the host how far it has got may have ordered a free before its own end.
+        if !job.may_signal && !self.notable(summary).any(|node| matches!(node.work, Work::Record(_))) {
+            let nodes = summary.on_host.iter().map(|&index| &self.nodes[index]);
+            let sure = nodes.filter(|node| !node.is_stopped && !node.place.is_conditional);
+            runtime.watch_blocks(queue, sure.flat_map(Node::on_host).filter_map(HostSide::transfer));
+        }
         if let Some(position) = words {
             *self.traces.last_words.lock() = Some((position, Fence { queue: Arc::clone(queue), point: point.clone() }));
         }
@@ -253,7 +266,7 @@ impl Executable {
 impl Node {
     /// Reports what the node would do that can be stopped only by leaving the whole replay out, if there is such a thing.
     fn report_outdated(&self, runtime: &Runtime) -> bool {
-        if self.bad_side(runtime).is_some() {
+        if self.is_bad(runtime) {
             return true;
         }
         let Work::Kernel(kernel) = &self.work else { return false };
