@@ -8,13 +8,16 @@ from command_support import package
 from support import ROOT, TESTS, line_of
 
 MEMBERS = TESTS / "runtime" / "members.cu"
+DECLARED = TESTS / "pools" / "declared.cu"
 COMPARTMENTS = TESTS / "python" / "compartments.py"
 
 
 def test_an_array_member_has_its_own_bounds_only_when_asked(capsan, nvcc):
     program, options = nvcc.build(MEMBERS, debug="-G"), ["--bounds", "fields"]
     capsan.run(program, 4).assert_clean()
-    capsan.run(program, 3, options=options).assert_clean()
+    run = capsan.run(program, 3, options=options)
+    run.assert_clean()
+    assert "member-bounds" in run.caveats, run
     run = capsan.run(program, 4, options=options)
     lines = enumerate(MEMBERS.read_text().splitlines(), 1)
     expected = {number: found[1] for number, line in lines if (found := re.search(r"// (\w+::\w+)$", line))}
@@ -38,11 +41,29 @@ def test_only_the_named_kernels_may_write(capsan, tmp_path, how):
     assert ("policy.toml:5 applied to no object" in " ".join(run.stderr.split())) == (how == "file"), run
 
 
-def test_a_kernel_that_loads_pointers_is_named_only_under_a_policy(capsan, nvcc, tmp_path):
-    program, policy = nvcc.build(TESTS / "cases" / "global-pointer-table.cu"), tmp_path / "policy.toml"
-    policy.write_text("version = 1\n[[object]]\nname = 'weights'\nwrite = []")
-    assert "loaded-pointer" not in capsan.run(program, "ok").caveats
-    assert "loaded-pointer" in capsan.run(program, "ok", options=["--policy", policy]).caveats
+@pytest.fixture
+def under_a_policy(capsan, nvcc, tmp_path):
+    """Runs a scenario of declared.cu in which only `store` and `step_through` may write the weights."""
+    policy = tmp_path / "policy.toml"
+    policy.write_text("version = 1\n[[object]]\nname = 'weights'\nwrite = ['store', 'step_through']")
+    program = nvcc.build(DECLARED, f"-I{ROOT / 'include'}")
+    return lambda *arguments, heap="tagged": capsan.run(program, *arguments, options=["--policy", policy, "--heap", heap])
+
+
+@pytest.mark.parametrize("heap", ["tagged", "table"])
+def test_a_policy_restricts_the_pointers_that_a_kernel_loads(under_a_policy, heap):
+    run = under_a_policy("weights_behind_a_table", "ok", heap=heap)
+    run.assert_clean()
+    assert "loaded-pointer" not in run.caveats, run
+    run = under_a_policy("weights_behind_a_table", "bug", heap=heap)
+    finding = run.assert_found("permission", DECLARED, "<- through")
+    assert (len(run.findings), finding["count"], finding["object"]["name"]) == (1, 3, "weights"), run
+    assert run.report["runs"][0]["ending"] == {"exited": 0}, run
+
+
+@pytest.mark.parametrize("scenario", ["kernel_that_may_wait", "table_in_a_graph"])
+def test_a_launch_whose_loaded_pointers_stay_free_is_named(under_a_policy, scenario):
+    assert "loaded-pointer" in under_a_policy(scenario, "ok").caveats
 
 
 @pytest.mark.cpu

@@ -12,6 +12,8 @@ __global__ void store(int* data, int index) { data[index] = 1; }                
 __global__ void load(const int* data, int* out) { *out = *data; }                  // <- load
 __global__ void store_through(int** table, int index) { table[0][index] = 1; }     // <- through
 __global__ void poll_through(int* volatile* table, int index) { table[0][index] = 1; }
+__global__ void step_through(int** table) { ++table[0][0]; }
+__global__ void load_through(int** table, int* out) { *out = table[0][0]; }
 
 struct Record {
     int name[4];
@@ -82,6 +84,39 @@ SCENARIO(loaded_pointer_has_its_blocks_bounds) {
     capsan_block_alloc(block, 10 * sizeof(int));
     OK(cudaMemcpy(table, &block, sizeof block, cudaMemcpyHostToDevice));
     store_through<<<1, 1>>>(table, bug ? 10 : 9);
+}
+
+// For a policy that lets only `store` and `step_through` write the weights: an allocation, a block and managed memory.
+SCENARIO(weights_behind_a_table) {
+    Arena arena(4096);
+    int *managed, *out = device_ints(1), **table = reinterpret_cast<int**>(device_ints(4));
+    OK(cudaMallocManaged(&managed, 4 * sizeof(int)));
+    // It ends where the block of weights starts.
+    int* end_of_other = arena.take(256, "other") + 64;
+    for (int* weights : {device_ints(4), arena.take(16, "block"), managed}) {
+        int *both[] = {weights, end_of_other}, found;
+        OK(cudaMemcpy(table, both, sizeof both, cudaMemcpyHostToDevice));
+        store_through<<<1, 1>>>(table, 0);
+        capsan_name(weights, "weights");
+        step_through<<<1, 1>>>(table);
+        store_through<<<1, 1>>>(table + 1, -1);
+        if (bug) store_through<<<1, 1>>>(table, 0);
+        load_through<<<1, 1>>>(table, out);
+        OK(cudaMemcpy(&found, out, sizeof found, cudaMemcpyDeviceToHost));
+        EXPECT(2, found);
+    }
+}
+
+SCENARIO(table_in_a_graph) {
+    int *data = device_ints(1), **table = reinterpret_cast<int**>(device_ints(2));
+    OK(cudaMemcpy(table, &data, sizeof data, cudaMemcpyHostToDevice));
+    cudaGraph_t graph;
+    cudaGraphExec_t exec;
+    OK(cudaStreamBeginCapture(cudaStreamPerThread, cudaStreamCaptureModeGlobal));
+    store_through<<<1, 1, 0, cudaStreamPerThread>>>(table, 0);
+    OK(cudaStreamEndCapture(cudaStreamPerThread, &graph));
+    OK(cudaGraphInstantiate(&exec, graph, 0));
+    OK(cudaGraphLaunch(exec, 0));
 }
 
 SCENARIO(owner_resizes_and_permits) {

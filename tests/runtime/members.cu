@@ -32,7 +32,24 @@ __global__ void poke(Outer* given, Truncated* truncated, int i) {
     truncated->values[i] = 1;
 }
 
+struct Spaced { int before; Inner one; short rows[4][2]; int after[4]; int last; };
+
+template <int kIndex>
+__global__ void poke_constant(Outer* given, Spaced* spaced) {
+    __shared__ Outer shared;
+    Outer local;
+    given->first[kIndex] = 1;                // Outer::first
+    shared.first[3 - kIndex] = 1;            // Outer::first
+    local.inner[kIndex].count = 1;           // Outer::inner
+    spaced->last = spaced->rows[3][kIndex - 2];  // Spaced::rows
+    global[1].first[kIndex] = 1;             // Outer::first
+    (given->first + 4)[-1] = 1;
+    // Each of these adds the same numbers as an index of 4 would.
+    given->spare = given->inner[1].count = spaced->one.count = 1;
+}
+
 int main(int, char** argv) {
+    (atoi(argv[1]) < 4 ? poke_constant<3> : poke_constant<4>)<<<1, 1>>>(device_array(1, Outer{}), device_array(1, Spaced{}));
     poke<<<1, 1>>>(device_array(2, Outer{}), reinterpret_cast<Truncated*>(device_array(8, 0)), atoi(argv[1]));
     CHECK(cudaDeviceSynchronize());
 }

@@ -110,7 +110,7 @@ pub enum Warning {
     OtherAllocator,
     /// A graph's copy went ahead although its block of the host's heap had been freed, since other memory was there.
     ReusedHostBlock,
-    /// There is a policy, and this kernel finds some capabilities by itself, which the policy does not narrow.
+    /// There is a policy, and this kernel finds some capabilities by itself in a launch where the policy cannot narrow them.
     LoadedPointer(String),
     /// The program asked for a variable, and has no shared CUDA runtime whose copies could be seen.
     StaticRuntime,

@@ -2,6 +2,9 @@
 //!
 //! There each member's offset is added on its own, before any index. Following the types from variables and parameters
 //! shows which additions index a member, and the pointer that each starts from is marked as `capsan::narrow` would.
+//!
+//! A constant index looks like the offset of a member. It is known for an index only if it follows the addition that
+//! chose the array, and an array that starts its record needs no such addition.
 
 use capsan_ptx::{
     Address, Base, DebugType, DebugTypes, EntryKind, Function, Instruction, Item, MAX_NESTING, Operand, Outline,
@@ -28,14 +31,36 @@ enum Held<'a> {
 /// An array that is being indexed.
 struct Indexed<'t> {
     element: usize,
-    /// The names of its record and of itself, and its bytes, if it is a member but not the last.
-    member: Option<(&'t str, &'t str, u64)>,
+    /// What it is, if it is a member but not the last.
+    member: Option<Member<'t>>,
+}
+
+/// The record's name, the member's own, and its bytes.
+type Member<'t> = (&'t str, &'t str, u64);
+
+/// An address that constants have led to from the start of an array member.
+#[derive(Clone, Copy)]
+struct Chosen<'t> {
+    member: Member<'t>,
+    /// The line that added the member's offset.
+    line: u32,
+    /// From the member's start.
+    offset: i64,
+}
+
+/// One pointer that is to be narrowed.
+struct Mark {
+    name: String,
+    bytes: u64,
+    /// Whether it is its line's sum, and not the base of that.
+    is_sum: bool,
 }
 
 struct Tracker<'a> {
     types: &'a DebugTypes,
     function: &'a Function<'a>,
     held: FxHashMap<Reg, Held<'a>>,
+    chosen: FxHashMap<Reg, Chosen<'a>>,
 }
 
 /// The same PTX with the marks. Every instruction stays on its line.
@@ -52,7 +77,8 @@ pub fn narrow_members(text: String) -> Result<String, Error> {
     let (types, mut marks) = (DebugTypes::new(abbreviations, info), FxHashMap::default());
     for entry in outline.entries.iter().filter(|entry| matches!(entry.kind, EntryKind::Kernel | EntryKind::Function)) {
         if let Item::Function(function) = entry.parse(&text)? {
-            marks.extend(Tracker { types: &types, function: &function, held: FxHashMap::default() }.marks());
+            let (held, chosen) = Default::default();
+            marks.extend(Tracker { types: &types, function: &function, held, chosen }.marks());
         }
     }
     let lines = (1..).zip(text.split_inclusive('\n'));
@@ -61,35 +87,77 @@ pub fn narrow_members(text: String) -> Result<String, Error> {
         .collect())
 }
 
-/// `add.s64 sum, base, index;` with its base narrowed.
-fn marked(line: &str, (name, bytes): &(String, u64)) -> Option<String> {
+/// `add.s64 sum, base, index;` with its base or its sum narrowed.
+fn marked(line: &str, Mark { name, bytes, is_sum }: &Mark) -> Option<String> {
     let [start, base, index] = line.split(',').collect::<Vec<_>>().try_into().ok()?;
-    let (index, end) = index.split_once(';')?;
-    let mark = format!("{{ .reg .b64 {name}, __capsan_base; mov.b64 {name}, {bytes}; mov.b64 __capsan_base, {base};");
-    start.trim_start().starts_with("add.s64").then(|| format!("{mark} {start}, __capsan_base, {index}; }}{end}"))
+    let (sum, (index, end)) = (start.trim_start().strip_prefix("add.s64")?, index.split_once(';')?);
+    let mark = format!("mov.b64 {name}, {bytes}; mov.b64");
+    let body = if *is_sum {
+        format!("add.s64 __capsan_base, {base}, {index}; {mark} {sum}, __capsan_base;")
+    } else {
+        format!("{mark} __capsan_base, {base}; add.s64 {sum}, __capsan_base, {index};")
+    };
+    Some(format!("{{ .reg .b64 {name}, __capsan_base; {body} }}{end}"))
+}
+
+impl Mark {
+    fn new((record, member, bytes): Member, is_sum: bool) -> Self {
+        let record = record.split('<').next().unwrap_or_default();
+        let name = format!("{MEMBER_MARK}${record}${member}");
+        Self { name: name.replace(|it: char| !it.is_ascii_alphanumeric() && it != '$', "_"), bytes, is_sum }
+    }
 }
 
 impl<'a> Tracker<'a> {
-    /// For each line that indexes a member, its mark and its bytes.
-    fn marks(mut self) -> Vec<(u32, (String, u64))> {
+    /// The mark of each line that indexes a member, or that chooses one which a constant then leaves.
+    fn marks(mut self) -> Vec<(u32, Mark)> {
         let statements = self.function.statements().iter();
         let instructions =
             statements.filter_map(|it| if let Statement::Instruction(one) = it { Some(one) } else { None });
         let (mut writes, mut marks) = (FxHashMap::<Reg, u32>::default(), Vec::new());
         instructions.clone().for_each(|one| one.writes(|reg| *writes.entry(reg).or_default() += 1));
         for one in instructions {
+            let chosen = self.chosen(one);
+            let accessed = one.operands.iter().filter_map(|operand| match *operand {
+                Operand::Address(Address { base: Base::Reg(reg), offset }) => self.further(reg, offset),
+                _ => None,
+            });
+            let outside = accessed.chain(chosen).filter(|it| it.offset.cast_unsigned() >= it.member.2);
+            marks.extend(outside.map(|it| (it.line, Mark::new(it.member, true))));
+
             let Some(&Operand::Reg(result)) = one.operands.first().filter(|_| one.has_destination()) else { continue };
             let indexed = self.indexed(one);
-            if let Some((record, member, bytes)) = indexed.as_ref().and_then(|indexed| indexed.member) {
-                let record = record.split('<').next().unwrap_or_default();
-                let name = format!("{MEMBER_MARK}${record}${member}")
-                    .replace(|it: char| !it.is_ascii_alphanumeric() && it != '$', "_");
-                marks.push((one.line, (name, bytes)));
-            }
+            marks.extend(indexed.as_ref().and_then(|it| it.member).map(|it| (one.line, Mark::new(it, false))));
             let held = indexed.map(|indexed| Held::Inside(indexed.element, 0)).or_else(|| self.result(one));
-            self.held.extend(held.filter(|_| writes.get(&result) == Some(&1)).map(|held| (result, held)));
+            if writes.get(&result) == Some(&1) {
+                self.held.extend(held.map(|held| (result, held)));
+                self.chosen.extend(chosen.map(|chosen| (result, chosen)));
+            }
         }
         marks
+    }
+
+    /// The array member that an addition of a constant chooses, or moves in.
+    fn chosen(&self, one: &Instruction<'a>) -> Option<Chosen<'a>> {
+        let ("add", &[_, Operand::Reg(base), Operand::Int(bytes)]) = (one.opcode, &one.operands[..]) else {
+            return None;
+        };
+        let new = || {
+            let &Held::Inside(ty, offset) = self.held.get(&base).filter(|_| bytes > 0)? else { return None };
+            // Whatever else starts there is inside the outermost, and takes no addition to choose.
+            let (array, names) = self.starting_at(ty, offset.checked_add(bytes)?).next()?;
+            let ((record, member), size) = names.zip(self.types.size(array).filter(|&size| size > 0))?;
+            let chosen = Chosen { member: (record, member, size), line: one.line, offset: 0 };
+            matches!(self.types.get(array)?, DebugType::Array(..)).then_some(chosen)
+        };
+        // Past the end of one member, the types would say that this is the next.
+        let old = self.further(base, bytes);
+        old.filter(|it| it.offset.cast_unsigned() >= it.member.2).or_else(new).or(old)
+    }
+
+    fn further(&self, reg: Reg, bytes: i64) -> Option<Chosen<'a>> {
+        let chosen = *self.chosen.get(&reg)?;
+        Some(Chosen { offset: chosen.offset.checked_add(bytes)?, ..chosen })
     }
 
     fn of(&self, operand: &Operand<'a>) -> Option<Held<'a>> {

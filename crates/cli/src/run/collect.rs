@@ -44,6 +44,10 @@ struct Process {
 
 impl Collector {
     pub fn new(log: Log, options: &options::Run) -> Self {
+        let mut builder = Builder::default();
+        if options.bounds.contains(&options::Bounds::Fields) {
+            builder.caveat(Caveat { kind: CaveatKind::MemberBounds, count: 1, detail: String::new() });
+        }
         Self {
             suppressions: Suppressions::default(),
             policy: Policy::default(),
@@ -53,7 +57,7 @@ impl Collector {
             halted: false,
             root_only: options.peers.target_processes == Targets::ApplicationOnly,
             allows_unchecked: options.allow_unchecked,
-            builder: Builder::default(),
+            builder,
             log,
             translator: Translator::default(),
             processes: HashMap::new(),

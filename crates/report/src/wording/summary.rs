@@ -297,8 +297,13 @@ fn caveats(caveats: &[Caveat]) -> impl Iterator<Item = Remark> {
             ),
             CaveatKind::LoadedPointer => (
                 "policy",
-                format!("it does not restrict the pointers that kernels load from memory{aside}"),
+                format!("it does not restrict the pointers that a kernel loads from memory, in a graph or if it may wait{aside}"),
                 Some("such a kernel can reach an object that it was not granted; pass the pointer as an argument"),
+            ),
+            CaveatKind::MemberBounds => (
+                "bounds",
+                "members have their own only in -G builds, and not against a constant index if they start a struct".to_owned(),
+                Some("PTX shows such an index as it does the next member; `capsan::narrow` works in every build"),
             ),
             CaveatKind::StaticRuntime => (
                 "unchecked",

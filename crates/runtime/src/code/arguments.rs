@@ -157,9 +157,6 @@ impl Arguments {
         if !memory.has_policy() {
             return;
         }
-        if kernel.looks_up {
-            report::once(Warning::LoadedPointer(kernel.name.clone()));
-        }
         for (index, (resolved, object)) in self.roots.iter_mut().zip(&self.objects).enumerate() {
             if let Some(granted) = object.as_ref().and_then(|it| memory.granted(&kernel.name, it, resolved.capability))
             {

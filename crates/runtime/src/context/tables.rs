@@ -17,6 +17,8 @@ use crate::driver::fallback::{self, OrLose};
 /// The microseconds that launches with no use for corrections may spend waiting for earlier kernels, in all. It is
 /// limited because waiting stops the host from running ahead.
 const WAITING_ALLOWANCE: u64 = 500_000;
+/// How many tables are kept for kernels that a policy restricts.
+const RESTRICTED_TABLES: usize = 16;
 
 /// The tables of one context.
 #[derive(Default)]
@@ -37,6 +39,10 @@ struct Buffers {
     newest: Option<Buffer>,
     /// With the entries that it holds.
     older: Option<(Buffer, Arc<[Capability]>)>,
+    /// The entries of the newest corrections.
+    corrections: Vec<Capability>,
+    /// The latest tables that a policy has needed, oldest first.
+    restricted: Vec<(Buffer, Vec<Capability>)>,
     /// Earlier tables, each with the version that replaced it.
     replaced: Vec<(u64, Buffer)>,
 }
@@ -81,19 +87,37 @@ impl Context {
         let is_held = |older: &Arc<_>| buffers.older.as_ref().is_some_and(|(_, held)| Arc::ptr_eq(held, older));
         let new_older = older.clone().filter(|older| !is_held(older));
         let new_older = match new_older.map(|table| self.upload(&mut buffers, &table).zip(Some(table))) {
-            Some(None) => return self.withdraw_tables(),
+            Some(None) => return self.withdraw_tables(&mut buffers),
             uploaded => uploaded.flatten(),
         };
         let older_buffer = new_older.as_ref().or(buffers.older.as_ref()).filter(|_| older.is_some());
         entries[0].extent = older_buffer.map_or(0, |(buffer, _)| buffer.address);
-        let Some(newest) = self.upload(&mut buffers, &entries) else { return self.withdraw_tables() };
+        let Some(newest) = self.upload(&mut buffers, &entries) else { return self.withdraw_tables(&mut buffers) };
         self.set_field(offset_of!(device::Context, ranges), newest.address)?;
+        buffers.corrections = corrections.map_or_else(Vec::new, |index| entries[index + 1..].to_vec());
         let corrections = corrections.map_or(0, |index| newest.address + (index * size_of::<Capability>()) as u64);
         published.corrections.store(corrections, Ordering::Release);
         let replaced = [buffers.newest.replace(newest), new_older.and_then(|new| Some(buffers.older.replace(new)?.0))];
         buffers.replaced.extend(replaced.into_iter().flatten().map(|old| (ledger.version(), old)));
         published.version.store(version, Ordering::Release);
         Ok(corrections)
+    }
+
+    /// Gives the address of the corrections, with some more that take the place of those which they overlap.
+    pub fn corrections_with(&self, restricted: &[Capability]) -> Option<u64> {
+        let buffers = &mut *self.published.buffers.lock();
+        let is_apart = |one: &&Capability| restricted.iter().all(|it| it.end() <= one.base || one.end() <= it.base);
+        let mut table: Vec<_> = buffers.corrections.iter().filter(is_apart).chain(restricted).copied().collect();
+        table.sort_by_key(|entry| entry.base);
+        table.insert(0, Capability { base: table.len() as u64, ..Capability::ABSENT });
+        if let Some((buffer, _)) = buffers.restricted.iter().find(|(_, held)| *held == table) {
+            return Some(buffer.address);
+        }
+        let buffer = self.upload(buffers, &table)?;
+        let (address, excess) = (buffer.address, buffers.restricted.len() / RESTRICTED_TABLES);
+        buffers.replaced.extend(buffers.restricted.drain(..excess).map(|(old, _)| (self.all.ledger.version(), old)));
+        buffers.restricted.push((buffer, table));
+        Some(address)
     }
 
     /// Writes a table to a buffer that no kernel is searching.
@@ -111,7 +135,8 @@ impl Context {
     }
 
     /// A table that is out of date would accuse live memory.
-    fn withdraw_tables(&self) -> Status<u64> {
+    fn withdraw_tables(&self, buffers: &mut Buffers) -> Status<u64> {
+        buffers.corrections.clear();
         self.published.corrections.store(0, Ordering::Release);
         self.set_field(offset_of!(device::Context, host_memory_legal), 1)?;
         self.set_field(offset_of!(device::Context, ranges), 0).map(|()| 0)

@@ -5,9 +5,10 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use capsan_capability::{Capability, Permissions, extent};
-use capsan_events::Event;
+use capsan_events::{Event, Warning};
 use capsan_host::report;
 use capsan_host::stack::StackId;
+use capsan_ledger::Origin;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
@@ -42,11 +43,46 @@ impl Memory {
     /// The capability that a kernel or call gets for an object, if the policy narrows the one that it would have had.
     pub fn granted(&self, user: &str, object: &Object, whole: Capability) -> Option<Capability> {
         let history = Some(object.history()).filter(|_| self.has_policy())?;
-        let key = (user.to_owned(), history.allocated.stack, history.rare().name.lock().clone());
+        let key = (user.to_owned(), history.allocated.stack, history.name());
         let ask = || report::sender().ask(Event::Denied(user.to_owned(), Box::new(object.describe())), 1)[0];
         let denied = *self.policy.denied.lock().entry(key).or_insert_with(|| Permissions::from_bits(ask()));
         let kept = Some(Permissions::from_bits(whole.permissions().bits() & !denied.bits()))
             .filter(|&it| it != whole.permissions())?;
         whole.derive(whole.base, whole.length(), kept).ok().map(|narrowed| narrowed.with(extent::NARROWED))
+    }
+
+    /// Has coverage say that the policy, if there is one, does not restrict the pointers that a kernel loads.
+    pub fn warn_of_loaded_pointers(&self, kernel: &str) {
+        if self.has_policy() {
+            report::once(Warning::LoadedPointer(kernel.to_owned()));
+        }
+    }
+
+    /// What a kernel keeps of each object that the policy narrows for it, in order, for the pointers that it loads.
+    ///
+    /// From now on every kernel searches the tables for those objects, where it would have gone by their headers.
+    pub fn restricted(&self, user: &str) -> Vec<Capability> {
+        let (mut waiting, mut restricted) = (self.live_objects(), Vec::new());
+        while let Some(object) = waiting.pop() {
+            let (scopes, blocks): (Vec<_>, Vec<_>) =
+                object.history().parts().iter().map(Object::from).partition(|part| part.origin() == Origin::Scope);
+            if !blocks.is_empty() {
+                waiting.extend(blocks.into_iter().filter(Object::is_live));
+                continue;
+            }
+            // The tables show a scope only if it covers its parent.
+            let whole = scopes.iter().find(|scope| scope.size() == object.size()).unwrap_or(&object).capability();
+            // A user with no name is denied all that any is, and most objects need no other question.
+            let Some(kept) = self.granted("", &object, whole).and_then(|_| self.granted(user, &object, whole)) else {
+                continue;
+            };
+            // It is not marked as narrowed, since a loaded pointer may have come from another object.
+            restricted.push(Capability::new(kept.base, kept.length(), kept.permissions()));
+            if let (Object::Heap(allocation), Some(heap)) = (&object, self.heap()) {
+                heap.subdivide(allocation, true);
+            }
+        }
+        restricted.sort_unstable_by_key(|kept| (kept.base, kept.extent));
+        restricted
     }
 }

@@ -214,11 +214,20 @@ impl Runtime {
         let can_be_corrected = channel.is_some() && !job.may_wait;
         context.finish_revoking(queue, can_be_corrected);
         submission.will_look_up();
+        let user = job.launch.filter(|_| can_be_corrected && self.has_policy());
+        let restricted = user.map(|launch| self.restricted(&launch.kernel.name)).unwrap_or_default();
         let corrections = self.publish(context)?;
         if corrections != 0 && !can_be_corrected {
             self.lenient_launches.fetch_add(1, Ordering::Relaxed);
         }
-        let corrections = if can_be_corrected { corrections } else { 0 };
+        let corrections = match &restricted[..] {
+            _ if !can_be_corrected => 0,
+            [] => corrections,
+            restricted => context.corrections_with(restricted).unwrap_or_else(|| {
+                job.launch.iter().for_each(|launch| self.warn_of_loaded_pointers(&launch.kernel.name));
+                corrections
+            }),
+        };
         channel.map_or(Ok(()), |channel| channel.set_ranges(queue, corrections)).map(|()| corrections != 0)
     }
 

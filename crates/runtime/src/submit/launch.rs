@@ -210,6 +210,9 @@ impl Attempt<'_> {
         job.add(&run, self.arguments);
         // A kernel with no room for the appended parameter has one token for all its launches.
         let channel = (job.looks_up && run.can_say()).then(|| self.queue.channel()).flatten();
+        if job.looks_up && (channel.is_none() || job.may_wait) {
+            runtime.warn_of_loaded_pointers(&run.launch.kernel.name);
+        }
         let is_corrected =
             submission.as_mut().map_or(Ok(false), |submission| runtime.prepare(submission, &job, channel))?;
         let channel = channel.filter(|_| is_corrected || runtime.ledger.expects_ordered_frees()).map(|it| it.index);

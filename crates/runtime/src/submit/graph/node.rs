@@ -164,6 +164,10 @@ impl Node {
                 }
             }
             arguments.apply_policy(twins.general.kernel, runtime);
+            // All its nodes have one channel, and so cannot each have a table.
+            if twins.general.kernel.looks_up {
+                runtime.warn_of_loaded_pointers(&twins.general.kernel.name);
+            }
         }
     }
 }
