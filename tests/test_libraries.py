@@ -58,10 +58,20 @@ def test_collectives_are_checked_by_rank_and_their_kernels_by_call(capsan, nvcc,
     how = {"options": ["--kernel-name-exclude", "closed"], "env": {"LD_LIBRARY_PATH": str(tmp_path)}}
     run = capsan.run(program, **how)
     run.assert_clean()
+    assert "static-library" not in run.caveats, run
     assert (run.stdout, run.coverage["launches"], run.coverage["launches_checked_by_call"]) == ("0 0 0\n", 0, 2), run
     run = capsan.run(program, "bug", **how)
     assert run.assert_found("out-of-bounds", source, "<- gather")["argument"]["name"] == "sendbuff"
     assert (run.kinds[1:], run.stdout) == (["wild-pointer"], "4 4 0\n"), run
+
+
+def test_a_static_library_and_its_kernels_are_in_the_summary(capsan, nvcc):
+    program = nvcc.build(FOLDER / "collectives.cu", "-DSTATIC")
+    run = capsan.run(program, "bug", options=["--kernel-name-exclude", "closed"])
+    assert (run.status, run.coverage["unchecked_launches"], run.coverage["launches"]) == (125, 2, 2), run
+    summary = " ".join(run.stderr.split())
+    assert "statically linked library (NCCL in collectives, cuBLAS in collectives)" in summary, run
+    assert "2 launches of `closed_kernel`" in summary, run
 
 
 ASKS_FOR_A_VARIABLE = """
@@ -159,6 +169,13 @@ void free(void* block) {}
 def test_an_unknown_allocator_raises_no_alarm_and_is_in_the_summary(capsan, nvcc, tmp_path):
     (tmp_path / "own.c").write_text(OWN_MALLOC)
     output_of(["cc", "-shared", "-fPIC", tmp_path / "own.c", "-o", tmp_path / "own.so"])
-    run = capsan.run("sh", "-c", f'LD_PRELOAD={tmp_path}/own.so:$LD_PRELOAD exec "$@"', "sh", nvcc.build(BLOCKS), "freed_during_a_replay")
+    run = capsan.run(
+        "sh",
+        "-c",
+        f'LD_PRELOAD={tmp_path}/own.so:$LD_PRELOAD exec "$@"',
+        "sh",
+        nvcc.build(BLOCKS),
+        "freed_during_a_replay",
+    )
     run.assert_clean()
     assert "other-allocator" in run.caveats, run

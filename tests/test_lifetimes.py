@@ -56,7 +56,10 @@ def test_the_host_touching_freed_memory_is_found(capsan, program, scenario, titl
 
 def test_a_host_write_anywhere_in_the_padding_is_found(capsan, program):
     _, buggy = check_both(capsan, program, SOURCE, "host_overflows_far", ("out-of-bounds", "host_overflows_far"))
-    written = [(int(it["access"]["address"], 16) - int(it["object"]["base"], 16), it["access"]["size"]) for it in buggy.findings]
+    written = [
+        (int(it["access"]["address"], 16) - int(it["object"]["base"], 16), it["access"]["size"])
+        for it in buggy.findings
+    ]
     assert written == [((1 << 20) + 65535, 1), (4095, 1)], buggy
 
 

@@ -47,7 +47,9 @@ def under_a_policy(capsan, nvcc, tmp_path):
     policy = tmp_path / "policy.toml"
     policy.write_text("version = 1\n[[object]]\nname = 'weights'\nwrite = ['store', 'step_through']")
     program = nvcc.build(DECLARED, f"-I{ROOT / 'include'}")
-    return lambda *arguments, heap="tagged": capsan.run(program, *arguments, options=["--policy", policy, "--heap", heap])
+    return lambda *arguments, heap="tagged": capsan.run(
+        program, *arguments, options=["--policy", policy, "--heap", heap]
+    )
 
 
 @pytest.mark.parametrize("heap", ["tagged", "table"])

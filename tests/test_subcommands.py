@@ -39,7 +39,9 @@ def test_inspect_lists_what_bounds_each_kernel_of_a_program(capsan, app):
 
 
 def test_inspect_names_what_is_unchecked(capsan, nvcc, ptx, tmp_path):
-    capsan.command("inspect", ptx, "--json", tmp_path / "inventory.json")
+    # Only a later architecture has a mode of copy that is not checked.
+    (tmp_path / "wide.ptx").write_text(ptx.read_text().replace("im2col_no_offs", "im2col::w"))
+    capsan.command("inspect", tmp_path / "wide.ptx", "--json", tmp_path / "inventory.json")
     kernels = json.loads((tmp_path / "inventory.json").read_text())["coverage"]["kernels"]
     unchecked = {kernel["kernel"]: list(kernel.get("unchecked_instructions", {})) for kernel in kernels}
     assert unchecked["reverse"] == [] and unchecked["sample"] == ["cp.async.bulk.tensor"]

@@ -1,6 +1,7 @@
 """Copies through tensor maps, where a scenario's verdict alone does not show enough."""
 
 import re
+import sys
 
 import pytest
 from support import TESTS
@@ -53,3 +54,12 @@ def test_a_copy_through_a_known_map_leaves_nothing_unchecked(capsan, program, na
 @pytest.mark.parametrize("variant", ["ok", "bug"])
 def test_a_map_that_has_been_forgotten_is_in_the_summary(capsan, program, variant):
     assert "unknown-map" in capsan.run(program, "many_maps", variant).caveats
+
+
+@pytest.mark.cpu
+def test_im2col_and_four_rows_touch_what_a_plain_list_says(capsan):
+    run = capsan.run(sys.executable, TESTS / "instructions" / "tensor_modes.py", 1, 8, env={"CAPSAN_CPU_ARCH": "100"})
+    assert set(run.kinds) == {"out-of-bounds"} and "Traceback" not in run.stderr, run
+    assert sum(finding["count"] for finding in run.findings) == int(run.stdout) > 300, run
+    assert "unknown-map" not in run.caveats, run
+    assert not any("unchecked_instructions" in kernel for kernel in run.coverage["kernels"]), run

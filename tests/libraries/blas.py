@@ -281,6 +281,54 @@ def matmul(epilogue, row_major):
     check(LT.cublasLtMatmul, arguments, *results, prepare=prepare)
 
 
+def narrow_matmul(b_type, d_type, has_vectors):
+    """A is E4M3, which is type 28, and E5M2 is 29. Their values are those of float16 with the same bits."""
+    m, n, k, f32, codes = 16, 4, 16, np.float32, np.arange(256, dtype=np.uint16)
+    values = {28: 256 * ((codes & 128) << 8 | (codes & 127) << 7).view(np.float16), 29: (codes << 8).view(np.float16)}
+    finite = {28: codes[codes % 128 < 0x7F], 29: codes[codes % 128 < 0x7C]}
+
+    def narrow(shape, kind):
+        operand = matrix(shape, 16, np.uint8)
+        operand.stored = RANDOM.choice(finite[kind][abs(values[kind][finite[kind]]) < 9], operand.stored.shape).astype(
+            np.uint8
+        )
+        operand.value = values[kind][operand.stored[operand.places]].astype(np.float64)
+        return operand
+
+    def nearest(exact, kind):
+        alike = np.signbit(exact)[..., None] == np.signbit(values[kind][finite[kind]])
+        return finite[kind][np.where(alike, abs(exact[..., None] - values[kind][finite[kind]]), np.inf).argmin(-1)]
+
+    a, b, c, aux = narrow((k, m), 28), narrow((k, n), b_type), matrix((m, n), 16, np.float16), narrow((m, n), 28)
+    d = narrow((m, n), d_type) if d_type in values else matrix((m, n), 16, np.float16)
+    # By their attributes: the scales of A, B, C and D, the largest of D, and then those two for the auxiliary matrix.
+    counts = {17: m if has_vectors else 1, 18: n if has_vectors else 1, 19: 1, 20: 1, 21: 1, 23: 1, 24: 1}
+    extra = {number: vector(count, 1, f32) for number, count in counts.items()}
+    scale = {number: it.value for number, it in extra.items()}
+    before = 0.37 * scale[17][:, None] * scale[18] * (a.value.T @ b.value) + 0.5 * scale[19] * c.value
+    value = np.maximum(before, 0) if has_vectors else gelu(before)
+    results = [(d, nearest(scale[20] * value, d_type) if d_type in values else value), (extra[21], [abs(value).max()])]
+    if has_vectors:
+        del extra[23], extra[24]
+    else:
+        extra[11] = aux
+        results += [(aux, nearest(scale[23] * before, 28)), (extra[24], [abs(before).max()])]
+    described = make(LT.cublasLtMatmulDescCreate, 68, 0)
+    for number, given in {3: 1, 7: 2 if has_vectors else 160, 22: 28, 31: 3 * has_vectors, 32: 3 * has_vectors}.items():
+        call(LT.cublasLtMatmulDescSetAttribute, described, number, scalar(given, np.int32), 4)
+    call(LT.cublasLtMatmulDescSetAttribute, described, 12, scalar(16, np.int64), 8)
+
+    def prepare(pointers):
+        for number, operand in extra.items():
+            call(LT.cublasLtMatmulDescSetAttribute, described, number, scalar(pointers[id(operand)], np.int64), 8)
+
+    prepare.operands = list(extra.values())
+    kinds = zip((a, b, c, d), (28, b_type, 2, d_type), strict=True)
+    a, b, c, d = ([it, make(LT.cublasLtMatrixLayoutCreate, kind, *it.places.shape, 16)] for it, kind in kinds)
+    arguments = [make(LT.cublasLtCreate), described, scalar(0.37, f32), *a, *b, scalar(0.5, f32), *c, *d, 0, 0, 0, 0]
+    check(LT.cublasLtMatmul, arguments, *results, prepare=prepare)
+
+
 for letter, end in zip(TYPES, ["_v2", "_v2_64", "_v2_64", "_v2"], strict=True):
     for group in level_1, general, triangles, products:
         group(letter, TYPES[letter], end)
@@ -291,4 +339,6 @@ scalars_on_the_device()
 matmul(1, row_major=True)
 for epilogue in 1, 4, 6, 32, 36, 164, 192, 208, 256, 512:
     matmul(epilogue, row_major=False)
+for b_type, d_type, has_vectors in (28, 28, False), (29, 29, False), (29, 2, True):
+    narrow_matmul(b_type, d_type, has_vectors)
 print(shortened)

@@ -1,10 +1,11 @@
 // With LIBRARY, a stand-in for NCCL in which this is rank 1 of 4. Without, a program that calls it.
+// With STATIC, both in one file.
 #include <cstdio>
 
 using Collective = int(const void*, void*, size_t, int, void*, cudaStream_t);
 using Rooted = int(const void*, void*, size_t, int, int, void*, cudaStream_t);
 
-#ifdef LIBRARY
+#if defined(LIBRARY) || defined(STATIC)
 __global__ void closed_kernel() {}
 
 static int launch() { return closed_kernel<<<1, 1>>>(), 0; }
@@ -15,8 +16,13 @@ int ncclCommUserRank(void*, int* rank) { return *rank = 1, 0; }
 int ncclAllGather(const void*, void*, size_t, int, void*, cudaStream_t) { return launch(); }
 int ncclBroadcast(const void*, void*, size_t, int, int, void*, cudaStream_t) { return 0; }
 int ncclGroupEnd() { return launch(); }
+#ifdef STATIC
+int cublasCreate_v2(void**) { return 0; }
+#endif
 }
-#else
+#endif
+
+#ifndef LIBRARY
 extern "C" Collective ncclAllGather;
 extern "C" Rooted ncclBroadcast;
 extern "C" int ncclGroupEnd();

@@ -24,6 +24,8 @@ pub const MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
 pub const IGNORED_BIT: u64 = 1 << 21;
 /// Rows start at multiples of this. A load may read on to the next one, as DeepGEMM's do in their last row.
 pub const ROW_ALIGNMENT: u64 = 16;
+/// Is added to the rank of an im2col map.
+pub const IM2COL: u16 = 8;
 
 /// The memory that a map describes, and the box that one copy moves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
@@ -41,7 +43,7 @@ pub struct Tensor {
     pub rank: u16,
     /// The size of an element.
     pub element_bytes: u16,
-    /// Innermost first. Those past the rank have one index.
+    /// Innermost first. Those past the rank have one index, but an im2col map has its images in the last.
     pub axes: [Axis; AXES],
 }
 
@@ -53,10 +55,12 @@ pub struct Axis {
     pub stride: u64,
     /// The tensor's highest index.
     pub last: u32,
-    /// From a box's first index to its last.
-    pub reach: u16,
+    /// From a box's first index to its last. Along an image, it is the first place of an im2col filter.
+    pub reach: i16,
     /// A box takes one index in this many.
-    pub step: u16,
+    pub step: u8,
+    /// From the highest index to the last place of such a filter.
+    pub upper: i8,
 }
 
 /// The name of a map. It is never 0.
@@ -98,12 +102,28 @@ impl Tensor {
             *axis = Axis {
                 stride,
                 last: size.wrapping_sub(1) as u32,
-                reach: ((count - 1) * step) as u16,
-                step: step as u16,
+                reach: ((count - 1) * step) as i16,
+                step: step as u8,
+                upper: 0,
             };
             (tensor.rank, tensor.box_bytes) = (tensor.rank + 1, tensor.box_bytes.wrapping_mul(count));
         }
         tensor
+    }
+
+    /// That of an im2col map, from the tiled one whose box is a pixel's channels, and the lower and upper corner along each
+    /// dimension of an image. The corners of a very long filter do not fit, and a step between images is not modelled.
+    pub fn im2col(mut self, pixels: u32, corners: impl Iterator<Item = [i32; 2]>) -> Option<Self> {
+        self.axes.swap(usize::from(self.rank).checked_sub(1)?, AXES - 1);
+        for (axis, [lower, upper]) in self.axes[1..AXES - 1].iter_mut().zip(corners) {
+            (axis.reach, axis.upper) = (lower.try_into().ok()?, upper.try_into().ok()?);
+        }
+        let box_bytes = self.box_bytes.checked_mul(pixels)?;
+        (self.axes[AXES - 1].step == 1 && box_bytes != 0).then_some(Self {
+            rank: self.rank + IM2COL,
+            box_bytes,
+            ..self
+        })
     }
 
     /// This tensor as the entry for a map.
@@ -138,5 +158,5 @@ impl Tensor {
 
 impl Axis {
     /// A dimension with one index.
-    pub const SINGLE: Self = Self { stride: 0, last: 0, reach: 0, step: 1 };
+    pub const SINGLE: Self = Self { stride: 0, last: 0, reach: 0, step: 1, upper: 0 };
 }

@@ -4,20 +4,24 @@
 //!
 //! Invariant: this crate knows nothing of checks or of the driver, and touches exactly the elements that are described.
 
+mod float8;
 mod level_1;
 mod level_2;
 mod product;
 mod view;
 
-use capsan_routines::{Element, Operation, Work};
+use capsan_routines::{Operand, Operation, Work, epilogue};
 
 pub use self::view::{Fault, Memory, Piece};
 use self::view::{Operands, is_supported};
 
 /// What a work needs that is lacking here.
 pub fn lacks(work: &Work) -> Option<&'static str> {
-    let mut types = work.operands.iter().map(|operand| operand.element);
-    types.find(|&element| !is_supported(element)).map(Element::name)
+    // cuBLAS documents no scaling for a gradient's auxiliary matrix.
+    let may_be_narrow =
+        |name| work.operation == Operation::Matmul && (name != "aux" || work.epilogue & epilogue::GELU_GRADIENT == 0);
+    let is_known = |it: &&Operand| is_supported(it.element) || it.element.is_float8() && may_be_narrow(it.name);
+    work.operands.iter().find(|it| !is_known(it)).map(|it| it.element.name())
 }
 
 /// Computes a work that lacks nothing.

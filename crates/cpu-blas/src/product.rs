@@ -44,15 +44,24 @@ fn matmul(operands: &Operands, a: &View, b: &View) -> Result<(), Fault> {
     let of_row = |values: &[Number], row: u64| values[(row as usize).min(values.len() - 1)];
     let product = if alphas == [Number::ZERO] { Product::Unused } else { Product::of(a, b)? };
     let added = bias.as_ref().filter(|_| has(epilogue::BIAS)).map(View::all).transpose()?;
-    let mut sums = vec![Number::ZERO; rows as usize];
+    let scale =
+        |name, is_used: bool| operands.find(name)?.filter(|_| is_used).map_or(Ok(vec![Number::ONE]), |it| it.all());
+    let is_narrow = |view: &View| view.operand.element.is_float8();
+    let (a_scales, b_scales, c_scale) = (scale("A_scale", true)?, scale("B_scale", true)?, scale("C_scale", true)?[0]);
+    let (d_scale, aux_scale) =
+        (scale("D_scale", is_narrow(&d))?[0], scale("aux_scale", aux.as_ref().is_some_and(is_narrow))?[0]);
+    // The largest sizes are those before the scales of the results.
+    let (mut sums, mut amax, mut aux_amax) = (vec![Number::ZERO; rows as usize], 0_f64, 0_f64);
     fill(&d, |row, column| {
-        let mut value = times(of_row(&alphas, row), product.at((column * rows + row) as usize));
-        value += c.as_ref().map_or(Ok(Number::ZERO), |c| c.scaled(of_row(&betas, row), row, column))?;
+        let alpha = of_row(&alphas, row).scale(of_row(&a_scales, row).re * of_row(&b_scales, column).re);
+        let mut value = times(alpha, product.at((column * rows + row) as usize));
+        value +=
+            c.as_ref().map_or(Ok(Number::ZERO), |c| c.scaled(of_row(&betas, row).scale(c_scale.re), row, column))?;
         value += added.as_ref().map_or(Number::ZERO, |bias| bias[row as usize]);
         let x = value.re;
         match &aux {
             Some(aux) if has(epilogue::RELU) => aux.set(row, column, f64::from(x > 0.0).into())?,
-            Some(aux) if has(epilogue::GELU) => aux.set(row, column, value)?,
+            Some(aux) if has(epilogue::GELU) => aux.set(row, column, value.scale(aux_scale.re))?,
             Some(aux) if has(epilogue::RELU_GRADIENT) && aux.get(row, column)?.re == 0.0 => value.re = 0.0,
             Some(aux) if has(epilogue::GELU_GRADIENT) => value.re *= gelu(aux.get(row, column)?.re).1,
             _ => {}
@@ -61,8 +70,14 @@ fn matmul(operands: &Operands, a: &View, b: &View) -> Result<(), Fault> {
             value.re = if has(epilogue::RELU) { x.max(0.0) } else { gelu(x).0 };
         }
         sums[row as usize] += value;
-        Ok(value)
+        (amax, aux_amax) = (amax.max(value.re.abs()), aux_amax.max(x.abs()));
+        Ok(value.scale(d_scale.re))
     })?;
+    for (name, largest) in [("amax", amax), ("aux_amax", aux_amax)] {
+        let Some(result) = operands.find(name)? else { continue };
+        // It is one number for the whole batch.
+        result.set(0, 0, if operands.item == 0 { largest } else { largest.max(result.get(0, 0)?.re) }.into())?;
+    }
     match &bias {
         Some(bias) if has(epilogue::BIAS_GRADIENT) => fill(bias, |row, _| Ok(sums[row as usize])),
         Some(bias) if has(epilogue::SUM_OF_A) => fill(bias, |row, _| (0..depth).map(|step| a.get(row, step)).sum()),
@@ -105,7 +120,7 @@ impl Product {
             Element::C32 | Element::C64 => {
                 Self::Complex(multiply!(zgemm(Standard, Standard), a, b, |it: Number| [it.re, it.im]))
             }
-            Element::F16 | Element::BF16 | Element::F32 => {
+            Element::E4M3 | Element::E5M2 | Element::F16 | Element::BF16 | Element::F32 => {
                 Self::Single(multiply!(sgemm(), a, b, |it: Number| it.re as f32))
             }
             _ => Self::Double(multiply!(dgemm(), a, b, |it: Number| it.re)),

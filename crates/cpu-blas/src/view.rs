@@ -7,6 +7,8 @@ use capsan_routines::{Element, Fill, Layout, Operand, Work};
 use half::{bf16, f16};
 use num_complex::Complex64;
 
+use crate::float8;
+
 /// Every element is computed with as one of these.
 pub type Number = Complex64;
 
@@ -143,6 +145,8 @@ impl View<'_> {
                 Element::F64 => *host.cast::<f64>(),
                 Element::F16 => (*host.cast::<f16>()).to_f64(),
                 Element::BF16 => (*host.cast::<bf16>()).to_f64(),
+                Element::E4M3 => float8::E4M3.decode(*host),
+                Element::E5M2 => float8::E5M2.decode(*host),
                 Element::I32 => (*host.cast::<i32>()).into(),
                 Element::I8 => (*host.cast::<i8>()).into(),
                 Element::C32 => {
@@ -166,6 +170,8 @@ impl View<'_> {
                 Element::F64 => *host.cast() = real,
                 Element::F16 => *host.cast() = f16::from_f64(real),
                 Element::BF16 => *host.cast() = bf16::from_f64(real),
+                Element::E4M3 => *host = float8::E4M3.encode(real),
+                Element::E5M2 => *host = float8::E5M2.encode(real),
                 Element::I64 => *host.cast() = real as i64,
                 Element::I32 => *host.cast() = real as i64 as i32,
                 Element::I8 => *host.cast() = real.round_ties_even() as i8,

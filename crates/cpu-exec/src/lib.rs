@@ -28,5 +28,5 @@ pub use kernel::{Kernel, KernelInfo, Parameter};
 pub use launch::{Counters, LaunchConfig, block_id};
 pub use layout::GENERIC_WINDOWS;
 pub use module::{LoadError, Module, Program, Variable};
-pub use tensor_map::TensorMap;
+pub use tensor_map::{Im2col, TensorMap};
 pub use texture::{Channel, Edge, Texture, TextureLevel};

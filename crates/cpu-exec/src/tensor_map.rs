@@ -1,4 +1,4 @@
-//! The descriptor of a tiled tensor copy. The 128 bytes are opaque to programs, so their layout here is our own.
+//! The descriptor of a tensor copy. The 128 bytes are opaque to programs, so their layout here is our own.
 
 use capsan_ptx::Type;
 
@@ -47,6 +47,17 @@ pub struct TensorMap {
     pub interleaved: bool,
     /// Whether loads give NaN outside the tensor, rather than zero.
     pub fills_nan: bool,
+    /// What an im2col map has besides. Its box is the channels of one pixel.
+    pub im2col: Option<Im2col>,
+}
+
+/// How the filter of an im2col map moves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Im2col {
+    /// How many places it takes in one copy, from 1 to 1024.
+    pub pixels: u32,
+    /// Along the width, height and depth: its first place, and from the highest index to its last.
+    pub corners: [[i16; 2]; 3],
 }
 
 /// The first word of each field.
@@ -58,8 +69,12 @@ pub(crate) mod field {
     pub const INTERLEAVE: usize = 4;
     pub const SWIZZLE: usize = 5;
     pub const FILL: usize = 6;
+    /// 0 in a tiled map.
+    pub const PIXELS: usize = 7;
     pub const SIZES: usize = 8;
     pub const BOX_SIZES: usize = 13;
+    /// An im2col map has them in place of the box's outer sizes.
+    pub const CORNERS: usize = BOX_SIZES + 1;
     pub const STEPS: usize = 18;
     pub const STRIDES: usize = 24;
 }
@@ -87,6 +102,10 @@ impl TensorMap {
         put(field::BOX_SIZES, &self.box_sizes);
         put(field::STEPS, &self.steps);
         put(field::STRIDES, self.strides.map(halves).as_flattened());
+        if let Some(Im2col { pixels, corners }) = self.im2col {
+            put(field::PIXELS, &[pixels]);
+            put(field::CORNERS, &corners.map(|[lower, upper]| u32::from(lower as u16) | u32::from(upper as u16) << 16));
+        }
         bytes
     }
 
@@ -95,6 +114,9 @@ impl TensorMap {
         let word = |index: usize| u32::from_le_bytes(bytes.as_chunks().0[index]);
         let wide = |index: usize| u64::from(word(index)) | u64::from(word(index + 1)) << 32;
         let &(element, flushes) = ELEMENTS.get(word(field::ELEMENT) as usize)?;
+        let corners = std::array::from_fn(|axis| [0, 16].map(|shift| (word(field::CORNERS + axis) >> shift) as i16));
+        let im2col = Some(Im2col { pixels: word(field::PIXELS), corners }).filter(|it| it.pixels != 0);
+        let box_size = |axis| if axis > 0 && im2col.is_some() { 1 } else { word(field::BOX_SIZES + axis) };
         let map = Self {
             address: wide(field::ADDRESS),
             rank: (word(field::RANK) & !DRIVERS_BIT).checked_add(1).filter(|&rank| rank <= 5)?,
@@ -102,14 +124,16 @@ impl TensorMap {
             flushes,
             sizes: std::array::from_fn(|axis| u64::from(word(field::SIZES + axis).wrapping_sub(1)) + 1),
             strides: std::array::from_fn(|axis| wide(field::STRIDES + 2 * axis)),
-            box_sizes: std::array::from_fn(|axis| word(field::BOX_SIZES + axis)),
+            box_sizes: std::array::from_fn(box_size),
             steps: std::array::from_fn(|axis| word(field::STEPS + axis)),
             swizzle: word(field::SWIZZLE),
             interleaved: word(field::INTERLEAVE) != 0,
             fills_nan: word(field::FILL) != 0,
+            im2col,
         };
         let is_valid = |axis: usize| (1..=256).contains(&map.box_sizes[axis]) && (1..=8).contains(&map.steps[axis]);
         let is_whole_row = || (map.box_sizes[0] * element.bytes()).is_multiple_of(16);
-        ((0..map.rank as usize).all(is_valid) && is_whole_row() && map.swizzle <= 3).then_some(map)
+        let has_images = im2col.is_none_or(|it| it.pixels <= 1024 && map.rank >= 3);
+        ((0..map.rank as usize).all(is_valid) && has_images && is_whole_row() && map.swizzle <= 3).then_some(map)
     }
 }

@@ -114,6 +114,8 @@ pub enum Warning {
     LoadedPointer(String),
     /// The program asked for a variable, and has no shared CUDA runtime whose copies could be seen.
     StaticRuntime,
+    /// This library, in this file, is linked statically, so its calls are not seen.
+    StaticLibrary(String),
     /// A pointer in this kernel lay beside one object and reached into another, from which it may have come.
     DoubtfulAccess(String),
     /// A checked kernel has stack variables, whose scopes PTX does not show.

@@ -3,8 +3,8 @@
 use libc::{Elf64_Phdr, dl_phdr_info};
 use memmap2::Mmap;
 use object::NativeEndian;
-use object::elf::FileHeader64;
-use object::read::elf::FileHeader;
+use object::elf::{FileHeader64, SHT_SYMTAB, STT_FUNC};
+use object::read::elf::{FileHeader, SectionHeader, Sym};
 use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
@@ -71,6 +71,25 @@ impl Loaded {
             // SAFETY: the kernel gives every process this C string.
             self.map(unsafe { CStr::from_ptr(libc::getauxval(libc::AT_EXECFN) as *const c_char) })
         })
+    }
+
+    /// Whether its symbol table has a function of each name, exported or not. A stripped file has none.
+    pub fn defines<const N: usize>(&self, wanted: [&str; N]) -> [bool; N] {
+        let search = |contents: &[u8]| {
+            let sections = FileHeader64::<NativeEndian>::parse(contents).ok()?.sections(NativeEndian, contents).ok()?;
+            let symbols = sections.symbols(NativeEndian, contents, SHT_SYMTAB).ok()?;
+            let names = sections.section(symbols.string_section()).ok()?.data(NativeEndian, contents).ok()?;
+            let mut found = [false; N];
+            for symbol in symbols.iter().filter(|it| it.st_type() == STT_FUNC && !it.is_undefined(NativeEndian)) {
+                // Mangled names are long, so none is read to its end.
+                let name = names.get(symbol.st_name(NativeEndian) as usize..)?;
+                for (found, wanted) in found.iter_mut().zip(wanted) {
+                    *found |= name.strip_prefix(wanted.as_bytes()).is_some_and(|rest| rest.first() == Some(&0));
+                }
+            }
+            Some(found)
+        };
+        self.contents().and_then(|contents| search(&contents)).unwrap_or([false; N])
     }
 
     /// Maps `path`, unless it has other segments and so is another file.

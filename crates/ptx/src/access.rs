@@ -10,7 +10,7 @@ pub const LEAST_BOX_BYTES: u32 = 16;
 pub enum Touches {
     /// These ranges and no others. Most instructions have none.
     Only(Vec<Access>),
-    /// These ranges, and others that the operands do not describe: an im2col copy's, or an unknown opcode's.
+    /// These ranges, and others that the operands do not describe: a wide im2col copy's, or an unknown opcode's.
     More(Vec<Access>),
 }
 
@@ -127,8 +127,29 @@ pub struct TensorCopy<'i, 'a> {
     pub coordinates: &'i [Operand<'a>],
     /// What is done to the tensor.
     pub kind: AccessKind,
-    /// Whether the coordinates are the corner of the map's box, rather than im2col's or a list of rows.
-    pub is_tiled: bool,
+    /// What the coordinates mean.
+    pub mode: TensorMode<'i, 'a>,
+}
+
+/// How a copy picks the elements of its tensor.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum TensorMode<'i, 'a> {
+    /// The coordinates are the corner of the map's box.
+    Tiled,
+    /// `gather4` and `scatter4`. They are a column and four rows, each of which is a box.
+    FourRows,
+    /// They are a channel, the place of a filter from its width outwards, and an image. These offsets, if there are any,
+    /// are added to each place of the filter.
+    Im2col(&'i [Operand<'a>]),
+    /// Any other, such as the wide forms of im2col.
+    Other,
+}
+
+impl TensorCopy<'_, '_> {
+    /// How many of its map's boxes it moves.
+    pub fn boxes(&self) -> u32 {
+        if self.mode == TensorMode::FourRows { 4 } else { 1 }
+    }
 }
 
 impl Touches {
@@ -198,7 +219,9 @@ impl<'a> Instruction<'a> {
             "mbarrier" => self.barrier(),
             "cp" if self.has("prefetch") => Some(Vec::new()),
             "cp" if self.has("mbarrier") => self.barrier(),
-            "cp" if self.tensor_copy().is_some_and(|copy| copy.is_tiled) => Some(self.shared_side(Length::Box)),
+            "cp" if self.tensor_copy().is_some_and(|copy| copy.mode != TensorMode::Other) => {
+                Some(self.shared_side(Length::Box))
+            }
             "cp" if self.has("tensor") => return Touches::More(self.shared_side(Length::Fixed(LEAST_BOX_BYTES))),
             "cp" if self.has("bulk") => self.bulk_copy(),
             "cp" => self.copy(is_predicate),
@@ -257,12 +280,18 @@ impl<'a> Instruction<'a> {
             0 => AccessKind::Write,
             _ => AccessKind::Read,
         };
-        Some(TensorCopy {
-            map: Address::of(map)?,
-            coordinates: if let [Operand::Vector(coordinates)] = rest { coordinates } else { rest },
-            kind,
-            is_tiled: !self.modifiers().any(|part| part.starts_with("im2col") || part.starts_with("tile::")),
-        })
+        let coordinates = if let [Operand::Vector(coordinates)] = rest { coordinates } else { rest };
+        let named = self.modifiers().find(|part| part.starts_with("im2col") || part.starts_with("tile::"));
+        let mode = match (named, coordinates.len(), operands.get(3)) {
+            (None, ..) => TensorMode::Tiled,
+            (Some("tile::gather4" | "tile::scatter4"), 5, _) => TensorMode::FourRows,
+            (Some("im2col_no_offs"), 3..=5, _) => TensorMode::Im2col(&[]),
+            (Some("im2col"), rank @ 3..=5, Some(Operand::Vector(offsets))) if offsets.len() == rank - 2 => {
+                TensorMode::Im2col(offsets)
+            }
+            _ => TensorMode::Other,
+        };
+        Some(TensorCopy { map: Address::of(map)?, coordinates, kind, mode })
     }
 
     fn plain(&self, operand: usize, kind: AccessKind) -> Option<Vec<Access>> {

@@ -199,6 +199,8 @@ pub enum CaveatKind {
     MemberBounds,
     /// The program has variables and no shared CUDA runtime, so a copy that the runtime refuses is not reported.
     StaticRuntime,
+    /// A library whose calls would be checked is linked statically, so they are not seen.
+    StaticLibrary,
     /// The program made a call that reaches memory in a way that is not checked.
     UncheckedCall,
     /// Work in different streams was not judged for races, since a flag or a host function may have ordered it.

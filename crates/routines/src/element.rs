@@ -37,6 +37,11 @@ impl Element {
         self.bits().unwrap_or(0).div_ceil(8)
     }
 
+    /// Whether it is a float of eight bits.
+    pub fn is_float8(self) -> bool {
+        matches!(self, Self::E4M3 | Self::E5M2)
+    }
+
     /// The type of its real part.
     pub fn real(self) -> Self {
         match self {

@@ -23,8 +23,8 @@ pub mod attribute {
         FILL_MODE 6 4, EPILOGUE 7 4, BIAS_POINTER 8 8, BIAS_BATCH_STRIDE 10 8, EPILOGUE_AUX_POINTER 11 8,
         EPILOGUE_AUX_LD 12 8, EPILOGUE_AUX_BATCH_STRIDE 13 8, ALPHA_VECTOR_BATCH_STRIDE 14 8, SM_COUNT_TARGET 15 4,
         A_SCALE_POINTER 17 8, B_SCALE_POINTER 18 8, C_SCALE_POINTER 19 8, D_SCALE_POINTER 20 8, AMAX_D_POINTER 21 8,
-        EPILOGUE_AUX_DATA_TYPE 22 4, FAST_ACCUM 25 1, BIAS_DATA_TYPE 26 4, A_SCALE_MODE 31 4, B_SCALE_MODE 32 4,
-        C_SCALE_MODE 33 4, D_SCALE_MODE 34 4);
+        EPILOGUE_AUX_DATA_TYPE 22 4, EPILOGUE_AUX_SCALE_POINTER 23 8, EPILOGUE_AUX_AMAX_POINTER 24 8, FAST_ACCUM 25 1,
+        BIAS_DATA_TYPE 26 4, A_SCALE_MODE 31 4, B_SCALE_MODE 32 4, C_SCALE_MODE 33 4, D_SCALE_MODE 34 4);
 }
 
 /// The bits of a `cublasLtEpilogue_t`.
@@ -42,6 +42,7 @@ pub mod epilogue {
 }
 
 const FILL_MODE_FULL: i64 = 2;
+const SCALE_OUTER_VEC: i64 = 3;
 
 struct Descriptor<'a>(&'a Given<'a>, Getter, u64);
 
@@ -101,7 +102,7 @@ pub(crate) fn describe(given: &Given) -> Result<Option<Work>, Refusal> {
     }
     add_epilogue(&matmul, kind, [&a, &d], scalar, &mut operands);
     if a.element.bits() <= Some(8) && a.element != Element::I8 {
-        add_scales(&matmul, &mut operands)?;
+        add_scales(&matmul, kind, [m, n], &mut operands)?;
     }
     Ok((m != 0 && n != 0 && count != 0).then(|| Work { epilogue: kind, ..given.work(operands) }))
 }
@@ -152,22 +153,29 @@ fn add_epilogue(matmul: &Descriptor, kind: u32, [a, d]: [&Operand; 2], scalar: E
 }
 
 /// The scales of narrow floats. Those for blocks have tiled layouts, which are not described.
-fn add_scales(matmul: &Descriptor, operands: &mut Vec<Operand>) -> Result<(), Refusal> {
+fn add_scales(matmul: &Descriptor, kind: u32, [m, n]: [u64; 2], operands: &mut Vec<Operand>) -> Result<(), Refusal> {
     let scales = [
-        ("A_scale", A_SCALE_POINTER, A_SCALE_MODE),
-        ("B_scale", B_SCALE_POINTER, B_SCALE_MODE),
-        ("C_scale", C_SCALE_POINTER, C_SCALE_MODE),
-        ("D_scale", D_SCALE_POINTER, D_SCALE_MODE),
+        ("A_scale", A_SCALE_POINTER, A_SCALE_MODE, Some(m)),
+        ("B_scale", B_SCALE_POINTER, B_SCALE_MODE, Some(n)),
+        ("C_scale", C_SCALE_POINTER, C_SCALE_MODE, None),
+        ("D_scale", D_SCALE_POINTER, D_SCALE_MODE, None),
     ];
-    let word = |name, pointer| {
-        Some(Operand::vector(name, matmul.get(pointer) as u64, Element::F32, 1, 1)).filter(|it| it.pointer != 0)
+    let words = |name, pointer, count| {
+        Some(Operand::vector(name, matmul.get(pointer) as u64, Element::F32, count, 1)).filter(|it| it.pointer != 0)
     };
-    for (name, pointer, mode) in scales {
-        if matmul.get(mode) != 0 {
-            return Err(Refusal::Unknown);
-        }
-        operands.extend(word(name, pointer).map(|scale| scale.used(Perhaps, Never)));
+    let is_batched = operands.iter().any(|operand| operand.batch.count > 1);
+    for (name, pointer, mode, outer) in scales {
+        let count = match (matmul.get(mode), outer) {
+            (0, _) => 1,
+            (SCALE_OUTER_VEC, Some(count)) if !is_batched => count,
+            _ => return Err(Refusal::Unknown),
+        };
+        operands.extend(words(name, pointer, count).map(|scale| scale.used(Perhaps, Never)));
     }
-    operands.extend(word("amax", AMAX_D_POINTER).map(|amax| amax.used(Never, Always)));
+    operands.extend(words("amax", AMAX_D_POINTER, 1).map(|amax| amax.used(Never, Always)));
+    if kind & epilogue::AUXILIARY != 0 && kind & epilogue::GELU != 0 {
+        operands.extend(words("aux_scale", EPILOGUE_AUX_SCALE_POINTER, 1).map(|scale| scale.used(Perhaps, Never)));
+        operands.extend(words("aux_amax", EPILOGUE_AUX_AMAX_POINTER, 1).map(|amax| amax.used(Never, Always)));
+    }
     Ok(())
 }

@@ -130,6 +130,7 @@ impl Translator {
                 return caveat(CaveatKind::LoadedPointer, format!("`{}`", names::short(kernel)));
             }
             events::Warning::StaticRuntime => return caveat(CaveatKind::StaticRuntime, String::new()),
+            events::Warning::StaticLibrary(which) => return caveat(CaveatKind::StaticLibrary, which.clone()),
             events::Warning::UncheckedCall(call) => return caveat(CaveatKind::UncheckedCall, call.clone()),
             events::Warning::ModuleRefused(error) => return caveat(CaveatKind::RefusedModule, error.clone()),
             events::Warning::Lost { loss, cause } => return caveat(CaveatKind::Fallback, trouble::lost(*loss, cause)),

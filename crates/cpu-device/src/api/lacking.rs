@@ -35,10 +35,6 @@ refuse! {
     cuMemRangeGetAttribute(Ptr<c_void>, usize, u32, u64, usize);
     cuMemRangeGetAttributes(Ptr<*mut c_void>, Ptr<usize>, Ptr<u32>, usize, u64, usize);
     cuWaitExternalSemaphoresAsync(Ptr<c_void>, Ptr<c_void>, u32, CUstream);
-    cuTensorMapEncodeIm2col(
-        Ptr<CUtensorMap>, u32, u32, Ptr<c_void>, Ptr<u64>, Ptr<u64>, Ptr<i32>, Ptr<i32>, u32, u32, Ptr<u32>, u32, u32,
-        u32, u32
-    );
     cuTensorMapEncodeIm2colWide(
         Ptr<CUtensorMap>, u32, u32, Ptr<c_void>, Ptr<u64>, Ptr<u64>, i32, i32, u32, u32, Ptr<u32>, u32, u32, u32, u32,
         u32

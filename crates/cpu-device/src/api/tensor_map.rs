@@ -1,8 +1,8 @@
-//! Encoding tiled tensor maps, within the limits that `cuda.h` lists.
+//! Encoding tensor maps, within the limits that `cuda.h` lists.
 
 use crate::context::current;
 use crate::{Result, lacks, valid};
-use capsan_cpu_exec::TensorMap;
+use capsan_cpu_exec::{Im2col, TensorMap};
 use capsan_cuda_abi::*;
 use capsan_ptx::Type;
 
@@ -37,17 +37,69 @@ pub fn cuTensorMapEncodeTiled(
     promotion: u32,
     fill: u32,
 ) -> Result {
-    current()?;
+    current().and(valid(rank <= 5))?;
+    let (shape, layout) = ([sizes, strides], [interleave, swizzle, promotion, fill]);
+    write(out, tiled(data_type, rank, address, shape, box_sizes.slice(rank as usize)?, steps, layout)?)
+}
+
+pub fn cuTensorMapEncodeIm2col(
+    out: Ptr<CUtensorMap>,
+    data_type: u32,
+    rank: u32,
+    address: Ptr<c_void>,
+    sizes: Ptr<u64>,
+    strides: Ptr<u64>,
+    lower: Ptr<i32>,
+    upper: Ptr<i32>,
+    channels: u32,
+    pixels: u32,
+    steps: Ptr<u32>,
+    interleave: u32,
+    swizzle: u32,
+    promotion: u32,
+    fill: u32,
+) -> Result {
+    current().and(valid((3..=5).contains(&rank) && (1..=1024).contains(&pixels)))?;
+    let (shape, layout) = ([sizes, strides], [interleave, swizzle, promotion, fill]);
+    let map = tiled(data_type, rank, address, shape, &[channels, 1, 1, 1, 1], steps, layout)?;
+    if !map.interleaved && map.steps[rank as usize - 1] != 1 {
+        return lacks("an im2col tensor map with a step between its images");
+    }
+    // The corners along all the dimensions of an image share 16 bits.
+    let (axes, mut corners) = (rank as usize - 2, [[0; 2]; 3]);
+    let limit = 1 << (16 / axes - 1);
+    for (axis, (&lower, &upper)) in std::iter::zip(lower.slice(axes)?, upper.slice(axes)?).enumerate() {
+        valid([lower, upper].iter().all(|corner| (-limit..limit).contains(corner)))?;
+        valid(map.interleaved || i64::from(lower) < map.sizes[axis + 1] as i64 + i64::from(upper))?;
+        corners[axis] = [lower as i16, upper as i16];
+    }
+    write(out, TensorMap { im2col: Some(Im2col { pixels, corners }), ..map })
+}
+
+fn write(out: Ptr<CUtensorMap>, map: TensorMap) -> Result {
+    valid(out.address().is_multiple_of(64))?;
+    out.cast().write(map.encode())
+}
+
+fn tiled(
+    data_type: u32,
+    rank: u32,
+    address: Ptr<c_void>,
+    [sizes, strides]: [Ptr<u64>; 2],
+    box_sizes: &[u32],
+    steps: Ptr<u32>,
+    [interleave, swizzle, promotion, fill]: [u32; 4],
+) -> Result<TensorMap> {
     let Some(&(element, flushes)) = ELEMENTS.get(data_type as usize).filter(|_| swizzle <= 3) else {
         return lacks("a tensor map with packed elements or a swizzle of Blackwell's");
     };
     let (axes, interleaved, fills_nan) = (rank as usize, interleave != 0, fill != 0);
     valid((if interleaved { 3 } else { 1 }..=5).contains(&rank) && interleave <= 2 && promotion <= 3 && fill <= 1)?;
     let (sizes, strides) = (sizes.slice(axes)?, strides.slice(axes - 1)?);
-    let (box_sizes, steps) = (box_sizes.slice(axes)?, steps.slice(axes)?);
+    let steps = steps.slice(axes)?;
 
     let alignment = if interleave == 2 { 32 } else { 16 };
-    valid(out.address().is_multiple_of(64) && address.address().is_multiple_of(alignment))?;
+    valid(address.address().is_multiple_of(alignment))?;
     valid(sizes.iter().all(|size| (1..=1 << 32).contains(size)))?;
     valid(strides.iter().all(|stride| stride.is_multiple_of(alignment) && *stride < 1 << 40))?;
     valid(box_sizes.iter().all(|size| (1..=256).contains(size)) && steps.iter().all(|step| (1..=8).contains(step)))?;
@@ -55,7 +107,7 @@ pub fn cuTensorMapEncodeTiled(
     valid(interleaved || (row.is_multiple_of(16) && (swizzle == 0 || row <= 16 << swizzle)))?;
     valid(!(fills_nan && element.is_integer()))?;
 
-    let map = TensorMap {
+    Ok(TensorMap {
         address: address.address(),
         rank,
         element,
@@ -67,8 +119,8 @@ pub fn cuTensorMapEncodeTiled(
         swizzle,
         interleaved,
         fills_nan,
-    };
-    out.cast().write(map.encode())
+        im2col: None,
+    })
 }
 
 pub fn cuTensorMapReplaceAddress(out: Ptr<CUtensorMap>, address: Ptr<c_void>) -> Result {

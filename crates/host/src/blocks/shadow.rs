@@ -23,7 +23,7 @@ const fn first_of(class: usize) -> usize {
 }
 
 /// The entries of each region.
-static REGIONS: [AtomicPtr<AtomicU64>; 1 << (47 - REGION)] = [const { AtomicPtr::new(std::ptr::null_mut()) }; _];
+static REGIONS: [AtomicPtr<AtomicU64>; 1 << (48 - REGION)] = [const { AtomicPtr::new(std::ptr::null_mut()) }; _];
 /// The bits of the first class's granule.
 static LEAST_GRANULE: AtomicU32 = AtomicU32::new(GRANULES[0]);
 

@@ -1,7 +1,7 @@
 //! The checks of what is reached through a descriptor: a tensor map, a texture or a surface.
 
-use capsan_capability::tensor::{AXES, Tensor};
-use capsan_ptx::{Guard, Instruction, LEAST_BOX_BYTES, Operand, Space, Statement};
+use capsan_capability::tensor::{AXES, IM2COL, Tensor};
+use capsan_ptx::{Guard, Instruction, LEAST_BOX_BYTES, Operand, Space, Statement, TensorCopy, TensorMode};
 
 use super::Writer;
 use super::code::{Argument, compute, decide, emit, vector};
@@ -10,14 +10,14 @@ use crate::flow::At;
 use crate::kernel::root_words;
 use crate::plan::{ArgumentRoots, needs};
 
-/// A rank that no tensor has, for a copy whose coordinates are not the corner of a box.
+/// A rank that no tensor has, for a copy whose mode is not modelled.
 const NO_RANK: usize = AXES + 1;
 
 /// What the check of one copy gives.
 pub(super) struct TensorVerdict<'a> {
     /// The predicate that its tensor's side is bad, unless the host has ruled that out.
     pub bad: Option<Guard>,
-    /// The size of its box, or 0 if that is not known.
+    /// The size of its boxes, or 0 if that is not known.
     pub bytes: Operand<'a>,
 }
 
@@ -89,7 +89,8 @@ impl<'a> Writer<'a, '_> {
         let words = root.map(ArgumentRoots::root_offset);
         if let Some(words) = words.filter(|_| !self.twin.options.universal) {
             let bytes = compute!(self.code, 32, "ld.param.u32", self.appended(words + root_words::BOX_BYTES));
-            return Some(TensorVerdict { bad: None, bytes: if copy.is_tiled { bytes } else { Operand::Int(0) } });
+            let bytes = if copy.mode == TensorMode::Other { Operand::Int(0) } else { self.of_all_boxes(bytes, &copy) };
+            return Some(TensorVerdict { bad: None, bytes });
         }
         let verdict = compute!(self.code, 32, "mov.b32", 0);
         let skipped = instruction.guard.map(|guard| self.jump_unless(guard));
@@ -99,18 +100,54 @@ impl<'a> Writer<'a, '_> {
             Some(words) => compute!(self.code, 64, "ld.param.u64", self.appended(words + field)),
             None => Operand::Int(0),
         });
-        let corner: [_; AXES] =
-            std::array::from_fn(|axis| copy.coordinates.get(axis).cloned().unwrap_or(Operand::Int(0)));
-        let (how, rank) =
-            (u32::from(needs(copy.kind).bits()), if copy.is_tiled { copy.coordinates.len() } else { NO_RANK });
-        let log = self.log_with(1);
-        let mut arguments: Vec<&dyn Argument<'a>> =
-            vec![&token, &frame, &log, &code, &map, &how, &rank, &base, &extent];
-        arguments.extend(corner.iter().map(|coordinate| coordinate as &dyn Argument<'a>));
-        self.code.call("tensor", &[&verdict], &arguments);
+        let (how, log) = (u32::from(needs(copy.kind).bits()), self.log_with(1));
+        // Each list is filled up with zeros.
+        let call = |writer: &mut Self, helper, rank: usize, lists: &[(&[Operand<'a>], usize)]| {
+            let mut arguments: Vec<&dyn Argument<'a>> =
+                vec![&token, &frame, &log, &code, &map, &how, &rank, &base, &extent];
+            for &(list, len) in lists {
+                arguments.extend((0..len).map(|index| list.get(index).map_or(&0_u32 as &dyn Argument<'a>, |it| it)));
+            }
+            writer.code.call(helper, &[&verdict], &arguments);
+        };
+        let (coordinates, rank) = (copy.coordinates, copy.coordinates.len());
+        match copy.mode {
+            TensorMode::Tiled => call(self, "tensor", rank, &[(coordinates, AXES)]),
+            TensorMode::Other => call(self, "tensor", NO_RANK, &[(&[], AXES)]),
+            TensorMode::Im2col(offsets) => {
+                let widen = |offset: &Operand<'a>| match *offset {
+                    Operand::Int(value) => Operand::Int((value as u16).into()),
+                    _ => compute!(self.code, 32, "cvt.u32.u16", offset),
+                };
+                let (offsets, (pixel, image)) =
+                    (Vec::from_iter(offsets.iter().map(widen)), coordinates.split_at(rank - 1));
+                call(
+                    self,
+                    "im2col",
+                    rank + usize::from(IM2COL),
+                    &[(pixel, AXES - 1), (image, 1), (&offsets, AXES - 1)],
+                );
+            }
+            // The helper is large, so the rows take turns at one call, until one is bad.
+            TensorMode::FourRows => {
+                let corner = Vec::from_iter(coordinates.iter().map(|it| compute!(self.code, 32, "mov.b32", it)));
+                let (left, again) = (compute!(self.code, 32, "mov.b32", copy.boxes()), self.code.label());
+                self.code.place(again);
+                call(self, "tensor", 2, &[(&corner[..2], AXES)]);
+                corner[1..].windows(2).for_each(|pair| emit!(self.code, "mov.b32", pair[0], pair[1]));
+                emit!(self.code, "sub.u32", left, left, 1);
+                let is_good = decide!(self.code, "setp.eq.u32", compute!(self.code, 32, "and.b32", verdict, 1), 0);
+                emit!(self.code, @decide!(self.code, "setp.ne.and.u32", left, 0, is_good); "bra", again);
+            }
+        }
         skipped.into_iter().for_each(|label| self.code.place(label));
         self.twin.features.searches = true;
         let bad = decide!(self.code, "setp.ne.u32", compute!(self.code, 32, "and.b32", verdict, 1), 0);
-        Some(TensorVerdict { bad: Some(bad), bytes: compute!(self.code, 32, "shr.u32", verdict, 1) })
+        let bytes = compute!(self.code, 32, "shr.u32", verdict, 1);
+        Some(TensorVerdict { bad: Some(bad), bytes: self.of_all_boxes(bytes, &copy) })
+    }
+
+    fn of_all_boxes(&mut self, bytes: Operand<'a>, copy: &TensorCopy) -> Operand<'a> {
+        if copy.boxes() == 1 { bytes } else { compute!(self.code, 32, "mul.lo.u32", bytes, copy.boxes()) }
     }
 }

@@ -236,6 +236,7 @@ impl<'a, 'r> Ranges<'a, 'r> {
             }
             Length::Box => {
                 size = self.input(Input::BoxBytes(self.roots?.map_of(check.at)?), (1, u32::MAX.into()));
+                size = size.times(self.routine.flow.instruction(check.at)?.tensor_copy()?.boxes().into())?;
             }
             Length::Described(tile) => {
                 (address, size) = self.described(&address, tile)?;

@@ -310,6 +310,11 @@ fn caveats(caveats: &[Caveat]) -> impl Iterator<Item = Remark> {
                 "copies that run past a symbol, which a static CUDA runtime refuses before capsan sees them".to_owned(),
                 Some("look at their status, or link with -cudart shared"),
             ),
+            CaveatKind::StaticLibrary => (
+                "unchecked",
+                format!("the calls of a statically linked library{aside}, and its kernels that have no PTX"),
+                Some("link the shared library, and the operands of its calls are checked"),
+            ),
             CaveatKind::UncheckedCall => {
                 ("unchecked", format!("calls of {details}"), Some("capsan does not check the memory that these reach"))
             }

@@ -14,11 +14,13 @@ mod module;
 mod program;
 mod proof;
 mod ranges;
+mod static_libraries;
 mod suppressed;
 mod twins;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
@@ -48,6 +50,8 @@ pub struct Code {
     functions: Mutex<Functions>,
     links: Mutex<Links>,
     identities: Mutex<Identities>,
+    /// The files that have been searched for NVIDIA's libraries.
+    searched_files: Mutex<BTreeSet<PathBuf>>,
     /// How much PTX has been unpacked.
     unpacked_bytes: AtomicU64,
 }

@@ -224,6 +224,7 @@ impl Module {
                 Input::Memory(pointer) => {
                     let image = Image::at(pointer).map_err(|error| error.to_string());
                     let holder = image.as_ref().ok().and_then(|image| Binary::at(image.bytes().as_ptr() as usize));
+                    holder.iter().for_each(|holder| code.name_static_libraries(holder));
                     (image, holder.map(|binary| binary.path.to_string_lossy().into_owned()))
                 }
                 Input::File(path) => {

@@ -44,15 +44,20 @@ hooks! { rt, call, forward;
     cuTensorMapEncodeTiled(
         map: *mut CUtensorMap, kind: u32, rank: u32, base: *mut c_void, sizes: *const u64, strides: *const u64,
         tile: *const u32, steps: *const u32, interleave: u32, swizzle: u32, promotion: u32, fill: u32,
-    ) => forward().map(|()| match element_bytes(kind).filter(|_| interleave == NOT_INTERLEAVED) {
-        Some(element) => record(rt, map, tiled(base, element, rank, [sizes, strides], [tile, steps])),
-        None => record(rt, map, Tensor::unmodelled(base as u64)),
+    ) => forward().map(|()| {
+        let tensor = tiled(base, kind, interleave, rank, [sizes, strides], [tile, steps]);
+        record(rt, map, tensor.unwrap_or(Tensor::unmodelled(base as u64)))
     });
     cuTensorMapEncodeIm2col(
         map: *mut CUtensorMap, kind: u32, rank: u32, base: *mut c_void, sizes: *const u64, strides: *const u64,
         lower: *const i32, upper: *const i32, channels: u32, pixels: u32, steps: *const u32, interleave: u32,
         swizzle: u32, promotion: u32, fill: u32,
-    ) => forward().map(|()| record(rt, map, Tensor::unmodelled(base as u64)));
+    ) => forward().map(|()| {
+        let pixel = tiled(base, kind, interleave, rank, [sizes, strides], [[channels, 1, 1, 1, 1].as_ptr(), steps]);
+        // The width comes first, as CUTLASS passes it, although `cuda.h` lists the depth first.
+        let corners = (0..rank as usize - 2).map(|axis| [*lower.add(axis), *upper.add(axis)]);
+        record(rt, map, pixel.and_then(|it| it.im2col(pixels, corners)).unwrap_or(Tensor::unmodelled(base as u64)))
+    });
     cuTensorMapEncodeIm2colWide(
         map: *mut CUtensorMap, kind: u32, rank: u32, base: *mut c_void, sizes: *const u64, strides: *const u64,
         lower: i32, upper: i32, channels: u32, pixels: u32, steps: *const u32, interleave: u32, mode: u32,
@@ -119,19 +124,23 @@ fn element_bytes(kind: u32) -> Option<u16> {
     }
 }
 
+/// The tensor of a map, unless its elements are packed or interleaved.
+///
 /// # Safety
 /// The driver has accepted these arguments.
 unsafe fn tiled(
     base: *mut c_void,
-    element_bytes: u16,
+    kind: u32,
+    interleave: u32,
     rank: u32,
     [sizes, strides]: [*const u64; 2],
     [tile, steps]: [*const u32; 2],
-) -> Tensor {
+) -> Option<Tensor> {
+    let element_bytes = element_bytes(kind).filter(|_| interleave == NOT_INTERLEAVED)?;
     // SAFETY: each array has an entry for each dimension, but `strides` has none for the innermost.
     let dimension = |index: usize| unsafe {
         let stride = index.checked_sub(1).map_or(0, |outer| *strides.add(outer));
         Dimension { size: *sizes.add(index), stride, width: *tile.add(index), step: *steps.add(index) }
     };
-    Tensor::tiled(base as u64, element_bytes, (0..rank as usize).map(dimension))
+    Some(Tensor::tiled(base as u64, element_bytes, (0..rank as usize).map(dimension)))
 }

@@ -10,7 +10,7 @@ use crate::context::Object;
 
 /// What each stretch of a canary holds. Every bit is set in some bytes of a word and clear in others, so that `|=` and
 /// `&=` show too.
-static PATTERN: [[u8; 4]; 256] = [[0x5a, 0xa5, 0xc3, 0x3c]; _];
+const PATTERN: &[u8] = [[0x5a, 0xa5, 0xc3, 0x3c]; 256].as_flattened();
 
 impl Memory {
     /// Fills the canary of a new allocation, if it has one.
@@ -49,6 +49,6 @@ impl Memory {
 
 /// Where each stretch of a canary starts, and what it should hold.
 fn stretches(canary: Range<u64>) -> impl Iterator<Item = (u64, &'static [u8])> {
-    let (pattern, end) = (PATTERN.as_flattened(), canary.end);
-    canary.step_by(pattern.len()).map(move |start| (start, &pattern[..pattern.len().min((end - start) as usize)]))
+    let end = canary.end;
+    canary.step_by(PATTERN.len()).map(move |start| (start, &PATTERN[..PATTERN.len().min((end - start) as usize)]))
 }

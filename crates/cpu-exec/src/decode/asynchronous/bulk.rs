@@ -75,15 +75,15 @@ pub fn reduce(
 }
 
 impl Builder<'_> {
-    /// Takes the completion mechanism, whose operands start at `first`. Gives the barrier and the mask of receivers.
-    pub(super) fn delivery(&mut self, first: usize) -> Option<(Delivery, [Place; 2])> {
+    /// Takes the completion mechanism, whose operands have these indices. Gives the barrier and the mask of receivers.
+    pub(super) fn delivery(&mut self, barrier: usize, receivers: usize) -> Option<(Delivery, [Place; 2])> {
         self.modifiers.ignore(&["bulk_group"]);
         let delivery = Delivery {
             signals: self.modifiers.take("mbarrier::complete_tx::bytes"),
             multicasts: self.modifiers.choose(&["multicast::cluster", "multicast::cluster::16b"]).is_some(),
         };
-        let barrier = if delivery.signals { self.pointer(first, Space::SharedCluster)?.0 } else { word(0) };
-        let receivers = if delivery.multicasts { self.input(first + 1, Type::B16)? } else { word(0) };
+        let barrier = if delivery.signals { self.pointer(barrier, Space::SharedCluster)?.0 } else { word(0) };
+        let receivers = if delivery.multicasts { self.input(receivers, Type::B16)? } else { word(0) };
         Some((delivery, [barrier, receivers]))
     }
 
@@ -107,7 +107,7 @@ impl Builder<'_> {
             None => None,
         };
         let ((destination, to), (source, from)) = (self.pointer(0, to)?, self.pointer(1, from)?);
-        let (size, (delivery, [barrier, receivers])) = (self.input(2, Type::U32)?, self.delivery(3)?);
+        let (size, (delivery, [barrier, receivers])) = (self.input(2, Type::U32)?, self.delivery(3, 4)?);
         let last = self.instruction.operands.len() - 1;
         let mask = if self.modifiers.take("cp_mask") { self.input(last, Type::B16)? } else { word(u16::MAX.into()) };
         let copy =

@@ -1,4 +1,4 @@
-//! Tiled tensor copies, and changes to tensor maps.
+//! Tensor copies, and changes to tensor maps.
 
 use std::ops::Range;
 
@@ -14,7 +14,7 @@ use crate::numeric::{Format, Rounding};
 use crate::observer::{Effect, Queue};
 use crate::run::{Context, Location, Stop, Window};
 use crate::tensor_map::field;
-use crate::{FaultKind, TensorMap};
+use crate::{FaultKind, Im2col, TensorMap};
 
 /// The alignment of a box in shared memory.
 const BOX_ALIGNMENT: u64 = 128;
@@ -22,23 +22,47 @@ const BOX_ALIGNMENT: u64 = 128;
 /// No block has more shared memory.
 const MAX_BOX_BYTES: u64 = 1 << 20;
 
+/// How a copy picks the rows of its box.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mode {
+    Tiled,
+    /// A column is followed by four rows.
+    FourRows,
+    /// The coordinates are followed by any offsets.
+    Im2col,
+}
+
 /// The box of a tensor whose first element has some coordinates. It may reach outside the tensor.
 struct Tile {
     map: TensorMap,
     corner: [i64; 5],
     /// The elements that it takes in each dimension.
     counts: [u32; 5],
+    /// The coordinates of each row, unless the box is tiled.
+    listed: Vec<[i64; 5]>,
     /// The operation and lane, for global addresses.
     global: Location,
     queue: Option<Queue>,
 }
 
 impl Tile {
-    fn read(cx: &mut Context, at: Location, coordinates: &[i64], queue: Option<Queue>) -> Result<Self, FaultKind> {
+    fn read(
+        cx: &mut Context,
+        at: Location,
+        (mode, rank): (Mode, u32),
+        numbers: &[i64],
+        queue: Option<Queue>,
+    ) -> Result<Self, FaultKind> {
+        let (coordinates, offsets) = numbers.split_at(rank as usize);
         let mut bytes = [0; TensorMap::BYTES];
         cx.read_bytes(at, 64, &mut bytes)?;
-        let map = TensorMap::decode(&bytes).filter(|map| map.rank as usize == coordinates.len());
-        let map = map.ok_or(FaultKind::IllegalInstruction("the tensor map is not valid, or has another rank"))?;
+        let map = TensorMap::decode(&bytes).filter(|map| {
+            map.rank == rank
+                && map.im2col.is_some() == (mode == Mode::Im2col)
+                && (mode != Mode::FourRows || map.box_sizes[1] == 1)
+        });
+        let map =
+            map.ok_or(FaultKind::IllegalInstruction("the tensor map is not valid, or has another rank or mode"))?;
         if map.interleaved {
             return Err(FaultKind::Unsupported("an interleaved tensor map".into()));
         }
@@ -47,10 +71,17 @@ impl Tile {
             corner[axis] = coordinate;
             counts[axis] = map.box_sizes[axis].div_ceil(if axis == 0 { 1 } else { map.steps[axis] });
         }
+        let listed = match map.im2col {
+            Some(filter) => pixels(&map, filter, corner, offsets),
+            None if mode == Mode::FourRows => numbers[1..].iter().map(|&row| [corner[0], row, 0, 0, 0]).collect(),
+            None => Vec::new(),
+        };
+        counts[1] *= listed.len().max(1) as u32;
         let tile = Self {
             map,
             corner,
             counts,
+            listed,
             global: Location { window: Window::Global, address: map.address, ..at },
             queue,
         };
@@ -74,7 +105,8 @@ impl Tile {
         (0..rows).filter_map(move |row| {
             let (mut rest, mut offset) = (row as u32, first as u64 * size as u64);
             for axis in 1..self.map.rank as usize {
-                let index = self.corner[axis] + i64::from(rest % self.counts[axis] * self.map.steps[axis]);
+                let tiled = self.corner[axis] + i64::from(rest % self.counts[axis] * self.map.steps[axis]);
+                let index = self.listed.get(row).map_or(tiled, |coordinates| coordinates[axis]);
                 let index = u64::try_from(index).ok().filter(|&index| index < self.map.sizes[axis])?;
                 offset = offset.wrapping_add(index.wrapping_mul(self.map.strides[axis - 1]));
                 rest /= self.counts[axis];
@@ -126,6 +158,27 @@ impl Tile {
     }
 }
 
+/// The pixels that a filter takes as it moves from a place: along the width, the height, the depth and then the images.
+fn pixels(map: &TensorMap, filter: Im2col, start: [i64; 5], offsets: &[i64]) -> Vec<[i64; 5]> {
+    let images = map.rank as usize - 1;
+    let next = |&(mut place): &[i64; 5]| {
+        for (axis, [lower, upper]) in (1..images).zip(filter.corners) {
+            place[axis] += i64::from(map.steps[axis]);
+            if place[axis] < map.sizes[axis] as i64 + i64::from(upper) {
+                return Some(place);
+            }
+            place[axis] = lower.into();
+        }
+        place[images] += 1;
+        Some(place)
+    };
+    let pixel = |mut place: [i64; 5]| {
+        place[1..].iter_mut().zip(offsets).for_each(|(index, &offset)| *index += i64::from(offset as u16));
+        place
+    };
+    std::iter::successors(Some(start), next).take(filter.pixels as usize).map(pixel).collect()
+}
+
 impl Builder<'_> {
     /// The address of the map in a `[map, {coordinates}]` operand, how to read it, and the coordinates.
     fn tensor_operand(&mut self, index: usize, rank: u32) -> Option<(Place, Window, Vec<Place>)> {
@@ -147,14 +200,26 @@ impl Builder<'_> {
 
     /// `cp.async.bulk.tensor` and `cp.reduce.async.bulk.tensor`.
     pub(super) fn copy_tensor(&mut self, to: Space, operation: Option<&str>) -> Option<()> {
-        self.modifiers.ignore(&["tile"]);
+        let named = self.modifiers.choose(&["tile", "tile::gather4", "tile::scatter4", "im2col", "im2col_no_offs"]);
+        let mode = match named {
+            None | Some("tile") => Mode::Tiled,
+            Some("im2col" | "im2col_no_offs") => Mode::Im2col,
+            Some(_) => Mode::FourRows,
+        };
         let rank = self
             .modifiers
             .take_with(|name| name.strip_suffix('d')?.parse().ok().filter(|rank| (1..=5).contains(rank)))?;
         let (loads, operation) = (to != Space::Global, operation.map(String::from));
         let (shared, window) = self.pointer(usize::from(!loads), Space::SharedCluster)?;
-        let (map, map_window, coordinates) = self.tensor_operand(usize::from(loads), rank)?;
-        let (delivery, [barrier, receivers]) = self.delivery(2)?;
+        let count = if mode == Mode::FourRows { (rank == 2).then_some(5)? } else { rank };
+        let (map, map_window, mut coordinates) = self.tensor_operand(usize::from(loads), count)?;
+        let has_offsets = named == Some("im2col");
+        if has_offsets {
+            for offset in self.elements(self.operand(3)?, rank.checked_sub(2)?)? {
+                coordinates.push(self.source(&offset, Type::U16)?);
+            }
+        }
+        let (delivery, [barrier, receivers]) = self.delivery(2, 3 + usize::from(has_offsets))?;
         self.action(
             &[],
             &[&[shared, map, barrier, receivers], &coordinates[..]].concat(),
@@ -166,6 +231,7 @@ impl Builder<'_> {
                     let tile = Tile::read(
                         cx,
                         Location { ip, lane, window: map_window, address: map },
+                        (mode, rank),
                         &coordinates,
                         delivery.queue(barrier),
                     )?;
@@ -185,7 +251,7 @@ impl Builder<'_> {
                 lanes(mask).try_for_each(|lane| copy(lane).map_err(|kind| Stop::new(lane, kind)))
             },
         );
-        self.describe(Effect::Transfer(4 + rank as usize));
+        self.describe(Effect::Transfer(4 + coordinates.len()));
         Some(())
     }
 
