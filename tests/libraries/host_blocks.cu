@@ -57,6 +57,14 @@ SCENARIO(every_kind_of_block) {
             jemalloc<void>("dallocx", early, 0);
         }
     }
+    // jemalloc's `operator new` throws through the function that stands in front of it.
+    if (dlsym(RTLD_DEFAULT, "mallocx")) {
+        try {
+            early = operator new(size_t{1} << 60);
+            REQUIRE(!early);
+        } catch (const std::bad_alloc&) {
+        }
+    }
     // Nothing is known of these.
     static char global[64];
     char stack[64] = {}, *mapped = static_cast<char*>(mmap(nullptr, 1 << 20, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));

@@ -70,9 +70,11 @@ fn replace_library() -> Allocator {
     };
     let is_jemalloc = library.as_ref().is_some_and(|file| file.is_named("libjemalloc"));
     is_jemalloc.then(shadow::expect_dense_blocks);
-    // SAFETY: the calls only read the allocator's state.
-    let glibc =
-        || Allocator::Glibc { first_break: unsafe { libc::sbrk(0) as usize - libc::mallinfo().arena as usize } };
+    let glibc = || {
+        // SAFETY: the calls only read the allocator's state.
+        let (end, bytes) = unsafe { (libc::sbrk(0), libc::mallinfo().arena) };
+        Allocator::Glibc { first_break: (end as usize).saturating_sub(bytes.cast_unsigned() as usize) }
+    };
     let allocator = is_jemalloc.then(jemalloc).flatten().unwrap_or_else(glibc);
     // SAFETY: each function passes its call on.
     library.into_iter().for_each(|library| unsafe { library.replace(replacement) });

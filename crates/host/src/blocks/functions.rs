@@ -56,7 +56,7 @@ functions! { real;
     // A program that asks may use all that it is told of.
     malloc_usable_size => (base) { resized(base, real(base)) }
 
-    // The rest are jemalloc's. `nallocx` tells a program how much its own calls give.
+    // The rest are jemalloc's, but for C23's sized frees. `nallocx` tells a program how much its own calls give.
     mallocx => (size, flags) { insert(real(size, flags), real_size(size, flags)) }
     rallocx => (base, size, flags) { moved(base, real_size(size, flags).max(1), || real(base, size, flags)) }
     xallocx | sallocx => (base, a, b, c) { resized(base, real(base, a, b, c)) }
@@ -64,7 +64,7 @@ functions! { real;
     _Znwm | _ZnwmRKSt9nothrow_t | _ZnwmSt11align_val_t | _ZnwmSt11align_val_tRKSt9nothrow_t
     | _Znam | _ZnamRKSt9nothrow_t | _ZnamSt11align_val_t | _ZnamSt11align_val_tRKSt9nothrow_t
     => (size, a, b) { insert(real(size, a, b), size) }
-    dallocx | sdallocx
+    free_sized | free_aligned_sized | dallocx | sdallocx
     | _ZdlPv | _ZdlPvm | _ZdlPvRKSt9nothrow_t
     | _ZdlPvSt11align_val_t | _ZdlPvmSt11align_val_t | _ZdlPvSt11align_val_tRKSt9nothrow_t
     | _ZdaPv | _ZdaPvm | _ZdaPvRKSt9nothrow_t
