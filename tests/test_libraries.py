@@ -129,7 +129,7 @@ def test_a_replay_needs_its_blocks_of_the_heap(under_each_allocator):
 @pytest.mark.parametrize(
     ("scenario", "kind", "marker", "caveats"),
     [
-        ("freed_during_a_replay", "use-after-free", "captured", []),
+        ("freed_during_a_replay", "use-after-free", "captured", ["unjudged-free"]),
         ("node_longer_than_its_block", "out-of-bounds", "built", []),
         ("address_is_a_new_block", "use-after-free", "captured", ["reused-host-block"]),
     ],

@@ -56,7 +56,7 @@ def under_a_policy(capsan, nvcc, tmp_path):
 def test_a_policy_restricts_the_pointers_that_a_kernel_loads(under_a_policy, heap):
     run = under_a_policy("weights_behind_a_table", "ok", heap=heap)
     run.assert_clean()
-    assert "loaded-pointer" not in run.caveats, run
+    assert "loaded-pointer" not in run.caveats and "policy-margin" in run.caveats, run
     run = under_a_policy("weights_behind_a_table", "bug", heap=heap)
     finding = run.assert_found("permission", DECLARED, "<- through")
     assert (len(run.findings), finding["count"], finding["object"]["name"]) == (1, 3, "weights"), run

@@ -112,6 +112,10 @@ pub enum Warning {
     ReusedHostBlock,
     /// There is a policy, and this kernel finds some capabilities by itself in a launch where the policy cannot narrow them.
     LoadedPointer(String),
+    /// A policy narrowed what a kernel finds for its loaded pointers, which leaves out those beside an object.
+    PolicyMargin,
+    /// A block of the host's heap was freed during a replay that may have ordered the free itself.
+    UnjudgedHostFree,
     /// The program asked for a variable, and has no shared CUDA runtime whose copies could be seen.
     StaticRuntime,
     /// This library, in this file, is linked statically, so its calls are not seen.

@@ -195,6 +195,8 @@ pub enum CaveatKind {
     ReusedHostBlock,
     /// A kernel may have followed a pointer that it loaded from memory, which a policy does not restrict.
     LoadedPointer,
+    /// A policy restricted a kernel's loaded pointers, but would not have one that lay outside its object.
+    PolicyMargin,
     /// Members were to have their own bounds, and PTX does not show every index of one.
     MemberBounds,
     /// The program has variables and no shared CUDA runtime, so a copy that the runtime refuses is not reported.

@@ -129,6 +129,8 @@ impl Translator {
             events::Warning::LoadedPointer(kernel) => {
                 return caveat(CaveatKind::LoadedPointer, format!("`{}`", names::short(kernel)));
             }
+            events::Warning::PolicyMargin => return caveat(CaveatKind::PolicyMargin, String::new()),
+            events::Warning::UnjudgedHostFree => return caveat(CaveatKind::UnjudgedFree, String::new()),
             events::Warning::StaticRuntime => return caveat(CaveatKind::StaticRuntime, String::new()),
             events::Warning::StaticLibrary(which) => return caveat(CaveatKind::StaticLibrary, which.clone()),
             events::Warning::UncheckedCall(call) => return caveat(CaveatKind::UncheckedCall, call.clone()),

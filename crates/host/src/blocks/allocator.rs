@@ -112,13 +112,10 @@ impl Block {
 /// Whether an address that was in a block, and is in none now, is sure to be nobody's. Once the allocator has given its
 /// page back, any mapping may be there.
 pub fn is_vacant(address: usize) -> bool {
+    // SAFETY: the call only reads the end of the main arena.
+    let last_break = || unsafe { libc::sbrk(0) as usize };
     let is_still_its = match ALLOCATOR.get() {
-        // SAFETY: the call only reads the end of the main arena.
-        Some(Allocator::Glibc { first_break })
-            if (*first_break..unsafe { libc::sbrk(0) } as usize).contains(&address) =>
-        {
-            true
-        }
+        Some(Allocator::Glibc { first_break }) if (*first_break..last_break()).contains(&address) => true,
         Some(Allocator::Glibc { .. }) => {
             // Each heap of another arena starts with a pointer to the arena, which lies just inside its first heap.
             const HEAP: usize = 64 << 20;

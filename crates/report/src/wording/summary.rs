@@ -300,6 +300,9 @@ fn caveats(caveats: &[Caveat]) -> impl Iterator<Item = Remark> {
                 format!("it does not restrict the pointers that a kernel loads from memory, in a graph or if it may wait{aside}"),
                 Some("such a kernel can reach an object that it was not granted; pass the pointer as an argument"),
             ),
+            CaveatKind::PolicyMargin => {
+                ("policy", "it does not restrict a loaded pointer that lies outside its object, such as an end pointer".to_owned(), None)
+            }
             CaveatKind::MemberBounds => (
                 "bounds",
                 "members have their own only in -G builds, and not against a constant index if they start a struct".to_owned(),

@@ -82,6 +82,7 @@ impl Memory {
                 heap.subdivide(allocation, true);
             }
         }
+        (!restricted.is_empty()).then(|| report::once(Warning::PolicyMargin));
         restricted.sort_unstable_by_key(|kept| (kept.base, kept.extent));
         restricted
     }

@@ -61,11 +61,15 @@ impl Runtime {
     pub fn free_block(&self, block: Block) -> bool {
         let Needs { copies, freed } = self.host_blocks.0.lock().remove(&block.base).unwrap_or_default();
         freed.upgrade().map(|freed| freed.set(self.now("free")));
-        let unfinished = copies.iter().find(|(fence, ..)| !fence.has_passed() && fence.queue.context.usable().is_ok());
-        let report = |(_, side, moment): &&Transfer| {
-            calls::bad_host_copy(side, block, Check::StreamOrder, *moment, Some(self.now("free")))
-        };
-        unfinished.inspect(report).is_some()
+        let unfinished =
+            copies.iter().filter(|(fence, ..)| !fence.has_passed() && fence.queue.context.usable().is_ok());
+        let Some((_, side, moment)) = unfinished.max_by_key(|(_, side, _)| side.is_sure) else { return false };
+        if side.is_sure {
+            calls::bad_host_copy(side, block, Check::StreamOrder, *moment, Some(self.now("free")));
+        } else {
+            report::warning(Warning::UnjudgedHostFree);
+        }
+        side.is_sure
     }
 
     /// Binds a side of a graph's copy to the block that it starts in, if there is one.
@@ -113,8 +117,10 @@ impl HostSide {
         }
     }
 
-    /// What a replay needs of it, if its block is live.
-    pub fn transfer(&self) -> Option<(Side, Block, Moment)> {
-        self.freed.get().is_none().then_some((self.side, self.block, self.moment))
+    /// What a replay needs of it, if its block is live. A free before the replay's end is a mistake only if that `is_sure`.
+    pub fn transfer(&self, is_sure: bool) -> Option<(Side, Block, Moment)> {
+        let mut side = self.side;
+        side.is_sure = is_sure;
+        self.freed.get().is_none().then_some((side, self.block, self.moment))
     }
 }

@@ -189,11 +189,12 @@ impl Executable {
         let point = runtime.record(submission, &job, channel, uses);
         self.traces.last_replay = Some(point.clone());
         // A graph that can tell the host how far it has got may have ordered a free before its own end.
-        if !job.may_signal && !self.notable(summary).any(|node| matches!(node.work, Work::Record(_))) {
-            let nodes = summary.on_host.iter().map(|&index| &self.nodes[index]);
-            let sure = nodes.filter(|node| !node.is_stopped && !node.place.is_conditional);
-            runtime.watch_blocks(queue, sure.flat_map(Node::on_host).filter_map(HostSide::transfer));
-        }
+        let is_mute = !job.may_signal && !self.notable(summary).any(|node| matches!(node.work, Work::Record(_)));
+        let copies = summary.on_host.iter().map(|&index| &self.nodes[index]).filter(|node| !node.is_stopped);
+        let sides = copies.flat_map(|node| {
+            node.on_host().iter().filter_map(move |side| side.transfer(is_mute && !node.place.is_conditional))
+        });
+        runtime.watch_blocks(queue, sides);
         if let Some(position) = words {
             *self.traces.last_words.lock() = Some((position, Fence { queue: Arc::clone(queue), point: point.clone() }));
         }
