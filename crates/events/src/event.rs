@@ -106,12 +106,20 @@ pub enum Warning {
     RaggedTensor,
     /// A kernel had a tensor map whose box is not known.
     UnknownMap,
-    /// A copy reached pageable memory, and `malloc` is not the C library's.
+    /// A copy reached pageable memory, and `malloc` is not one whose blocks capsan knows.
     OtherAllocator,
-    /// There is a policy, and this kernel finds some capabilities by itself, which the policy does not narrow.
+    /// A graph's copy went ahead although its block of the host's heap had been freed, since other memory was there.
+    ReusedHostBlock,
+    /// There is a policy, and this kernel finds some capabilities by itself in a launch where the policy cannot narrow them.
     LoadedPointer(String),
+    /// A policy narrowed what a kernel finds for its loaded pointers, which leaves out those beside an object.
+    PolicyMargin,
+    /// A block of the host's heap was freed during a replay that may have ordered the free itself.
+    UnjudgedHostFree,
     /// The program asked for a variable, and has no shared CUDA runtime whose copies could be seen.
     StaticRuntime,
+    /// This library, in this file, is linked statically, so its calls are not seen.
+    StaticLibrary(String),
     /// A pointer in this kernel lay beside one object and reached into another, from which it may have come.
     DoubtfulAccess(String),
     /// A checked kernel has stack variables, whose scopes PTX does not show.

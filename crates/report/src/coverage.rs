@@ -189,12 +189,20 @@ pub enum CaveatKind {
     RaggedTensor,
     /// A kernel had a tensor map whose box is not known, so copies through it were not checked in full.
     UnknownMap,
-    /// The program's `malloc` is not glibc's, so the pageable side of its copies was not checked.
+    /// The program's `malloc` is not one whose blocks capsan knows, so the pageable side of its copies was not checked.
     OtherAllocator,
+    /// Other memory took the place of a freed block of the host's heap, so a graph's copy of that block went ahead.
+    ReusedHostBlock,
     /// A kernel may have followed a pointer that it loaded from memory, which a policy does not restrict.
     LoadedPointer,
+    /// A policy restricted a kernel's loaded pointers, but would not have one that lay outside its object.
+    PolicyMargin,
+    /// Members were to have their own bounds, and PTX does not show every index of one.
+    MemberBounds,
     /// The program has variables and no shared CUDA runtime, so a copy that the runtime refuses is not reported.
     StaticRuntime,
+    /// A library whose calls would be checked is linked statically, so they are not seen.
+    StaticLibrary,
     /// The program made a call that reaches memory in a way that is not checked.
     UncheckedCall,
     /// Work in different streams was not judged for races, since a flag or a host function may have ordered it.

@@ -125,10 +125,14 @@ impl Translator {
             events::Warning::RaggedTensor => return caveat(CaveatKind::RaggedTensor, String::new()),
             events::Warning::UnknownMap => return caveat(CaveatKind::UnknownMap, String::new()),
             events::Warning::OtherAllocator => return caveat(CaveatKind::OtherAllocator, String::new()),
+            events::Warning::ReusedHostBlock => return caveat(CaveatKind::ReusedHostBlock, String::new()),
             events::Warning::LoadedPointer(kernel) => {
                 return caveat(CaveatKind::LoadedPointer, format!("`{}`", names::short(kernel)));
             }
+            events::Warning::PolicyMargin => return caveat(CaveatKind::PolicyMargin, String::new()),
+            events::Warning::UnjudgedHostFree => return caveat(CaveatKind::UnjudgedFree, String::new()),
             events::Warning::StaticRuntime => return caveat(CaveatKind::StaticRuntime, String::new()),
+            events::Warning::StaticLibrary(which) => return caveat(CaveatKind::StaticLibrary, which.clone()),
             events::Warning::UncheckedCall(call) => return caveat(CaveatKind::UncheckedCall, call.clone()),
             events::Warning::ModuleRefused(error) => return caveat(CaveatKind::RefusedModule, error.clone()),
             events::Warning::Lost { loss, cause } => return caveat(CaveatKind::Fallback, trouble::lost(*loss, cause)),

@@ -287,18 +287,36 @@ fn caveats(caveats: &[Caveat]) -> impl Iterator<Item = Remark> {
             ),
             CaveatKind::OtherAllocator => (
                 "unchecked",
-                "the host's side of copies, since `malloc` is not glibc's".to_owned(),
-                Some("run it once without the other allocator, such as jemalloc or AddressSanitizer"),
+                "the host's side of copies, since capsan does not know this `malloc`".to_owned(),
+                Some("run it once with glibc's, a shared jemalloc or AddressSanitizer's"),
+            ),
+            CaveatKind::ReusedHostBlock => (
+                "lifetime",
+                "a graph's copy of a freed host allocation went ahead, since other memory had taken its address".to_owned(),
+                Some("that is legal if the program meant the new memory; otherwise update the node, or capture again"),
             ),
             CaveatKind::LoadedPointer => (
                 "policy",
-                format!("it does not restrict the pointers that kernels load from memory{aside}"),
+                format!("it does not restrict the pointers that a kernel loads from memory, in a graph or if it may wait{aside}"),
                 Some("such a kernel can reach an object that it was not granted; pass the pointer as an argument"),
+            ),
+            CaveatKind::PolicyMargin => {
+                ("policy", "it does not restrict a loaded pointer that lies outside its object, such as an end pointer".to_owned(), None)
+            }
+            CaveatKind::MemberBounds => (
+                "bounds",
+                "members have their own only in -G builds, and not against a constant index if they start a struct".to_owned(),
+                Some("PTX shows such an index as it does the next member; `capsan::narrow` works in every build"),
             ),
             CaveatKind::StaticRuntime => (
                 "unchecked",
                 "copies that run past a symbol, which a static CUDA runtime refuses before capsan sees them".to_owned(),
                 Some("look at their status, or link with -cudart shared"),
+            ),
+            CaveatKind::StaticLibrary => (
+                "unchecked",
+                format!("the calls of a statically linked library{aside}, and its kernels that have no PTX"),
+                Some("link the shared library, and the operands of its calls are checked"),
             ),
             CaveatKind::UncheckedCall => {
                 ("unchecked", format!("calls of {details}"), Some("capsan does not check the memory that these reach"))
