@@ -11,7 +11,7 @@ import pytest
 from generated import plans
 from support import TESTS
 
-SEEDS = [int(seed) for seed in os.environ.get("CAPSAN_TEST_SEEDS", "2").split()]
+SEEDS = [int(seed) for seed in os.environ.get("CAPSAN_TEST_SEEDS", "1").split()]
 KERNELS = 60
 STORIES = 7
 

@@ -231,9 +231,11 @@ class Writer:
             ("int {0} = g; {0} < n * {1}; {0} += gridDim.x * block", "g, n * {1}, threads"),
             ("int {0} = 0; {0} <= {1} && {0} < t; ++{0}", "min({1} + 1, t)"),
             ("int {0} = t; {0} < 3 * n; {0} += block", "t, 3 * n, block"),
+            ("int {0} = 1; {0} < block / 8; ++{0}", "1, block // 8"),
         ]
         headers = [(cuda, f"range({python})") for cuda, python in headers] + [
             ("int {0} = block / 2; {0} > 0; {0} >>= 1", "[block >> s for s in range(1, block.bit_length())]"),
+            ("int {0} = n / 2; {0} >= 1; {0} /= 2", "[n >> s for s in range(1, max(n, 0).bit_length())]"),
             ("int {0} = 1; {0} < {1}; {0} *= 2", "[1 << s for s in range(5) if 1 << s < {1}]"),
         ]
         cuda, python = pick(headers)

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::affine::{Affine, Symbol, gcd};
 use super::polynomial::Factors;
 use super::solver::{Division, Facts, HUGE, Solver};
-use super::upper::Search;
+use super::upper::{Sample, Search};
 use crate::formula::{Draft, Node, Operation};
 use crate::precondition::Requirement;
 
@@ -36,7 +36,7 @@ pub(super) struct Arithmetic {
     pub visits_in_all: usize,
     pub links_followed: usize,
     /// The values of the first steps in each sample launch.
-    pub samples: FxHashMap<i64, Vec<Option<i64>>>,
+    pub samples: FxHashMap<Sample, Vec<Option<i64>>>,
 }
 
 impl Arithmetic {

@@ -43,13 +43,14 @@ pub(crate) fn derive<'a>(
     // Accesses through arguments have one budget, and those to variables another.
     let is_variable = |check: &Check<'a>| matches!(check.traced.root, Root::Static(_));
     open.sort_by_key(|(_, check)| is_variable(check));
+    let all_samples = [&[Sample::Least][..], &USUAL].concat();
     let first_variable = open.partition_point(|(_, check)| !is_variable(check));
     for (index, (site, check)) in open.into_iter().enumerate() {
         if index == first_variable {
             (ranges.arithmetic.visits_in_all, ranges.arithmetic.links_followed) = (0, 0);
         }
         let is_loaded = check.operands(routine).iter().any(|value| loaded[value.index()]);
-        let samples = &[Sample::Least, USUAL[0], USUAL[1], USUAL[2]][..if is_loaded { 1 } else { 4 }];
+        let samples = if is_loaded { &all_samples[..1] } else { &all_samples };
         let Some((requirements, unreached)) = ranges.requirements(check, samples) else { continue };
         match &check.traced.root {
             Root::Argument(terms) if let Some(root) = roots.find(terms) => {

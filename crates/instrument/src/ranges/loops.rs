@@ -246,10 +246,16 @@ impl Ranges<'_, '_> {
 
     /// An interval that holds the initial value, and that no iteration leaves.
     fn guess(&mut self, carried: &Carried, header: Block, tests: &[(Value, bool)], facts: &[Affine]) -> Option<Affine> {
-        let bits = self.routine.flow.bits(carried.phi);
+        let widest = (1 << (self.routine.flow.bits(carried.phi) - 1)) - 1;
         let (mut low, mut high) = self.arithmetic.solver.bounds(&carried.initial, facts)?;
+        // An argument may be anything, but one that starts a stride is seldom negative.
+        let is_assumed =
+            self.arithmetic.is_for_launch && high - low > widest && self.arithmetic.is_uniform(&carried.initial);
+        if is_assumed {
+            (low, high) = (0, widest);
+        }
         for _ in 0..GUESSES {
-            if high - low >= 1 << (bits - 1) {
+            if high - low > widest {
                 break;
             }
             let before = self.arithmetic.solver.between(low, high);
@@ -266,6 +272,7 @@ impl Ranges<'_, '_> {
             let after = after?;
             match self.arithmetic.solver.bounds(&after, &going) {
                 Some((least, most)) if least < low || most > high => (low, high) = (low.min(least), high.max(most)),
+                _ if is_assumed && !self.arithmetic.holds_between(&carried.initial, 0, widest, facts) => break,
                 _ => {
                     self.relate(&before, &carried.initial, &after, &going[..facts.len()], &going[facts.len()..]);
                     return Some(before);

@@ -35,16 +35,18 @@ pub(super) struct Search {
 }
 
 /// A launch that stands for those to come, when deciding whether a requirement is worth making.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Sample {
     /// One thread, and buffers of a few elements.
     Least,
     /// Each argument is this, and the buffers are large.
     Usual(i64),
+    /// The same as 4,096, with blocks of many warps.
+    Wide,
 }
 
 /// A product of large arguments may wrap, a quotient of small ones may be 0, and only an odd one has a remainder.
-pub(super) const USUAL: [Sample; 3] = [Sample::Usual(64), Sample::Usual(4096), Sample::Usual(63)];
+pub(super) const USUAL: [Sample; 4] = [Sample::Usual(64), Sample::Usual(4096), Sample::Usual(63), Sample::Wide];
 
 impl Sample {
     fn read(self, input: Input) -> i64 {
@@ -54,6 +56,8 @@ impl Sample {
             (Self::Least, Input::Below(_) | Input::Above(_) | Input::DynamicShared) => 64,
             (Self::Least, _) | (_, Input::LastBlock(_)) => 1,
             (Self::Usual(number), Input::Argument(_)) => number,
+            (Self::Wide, Input::Argument(_)) => 4096,
+            (Self::Wide, Input::Threads(0)) => 512,
             (_, Input::Threads(0)) => 32,
             (_, Input::Threads(_) | Input::Blocks(_)) => 2,
             (_, Input::DynamicShared) => 1 << 18,
@@ -119,7 +123,7 @@ impl Arithmetic {
 
     pub fn is_likely(&mut self, slack: Node, samples: &[Sample]) -> bool {
         samples.iter().any(|&sample| {
-            let values = self.samples.entry(if let Sample::Usual(number) = sample { number } else { 0 }).or_default();
+            let values = self.samples.entry(sample).or_default();
             self.draft.formula.value(slack, values, |input| Some(sample.read(input))) >= Some(0)
         })
     }

@@ -123,3 +123,31 @@ fn a_copy_of_no_bytes_reads_nothing() {
     let body = "mov.u32 %r0, tile; mov.u32 %r1, 0; cp.async.cg.shared.global [%r0], [%data+4096], 16, %r1;";
     assert_eq!(Launch { body, ..USUAL }.least_bytes(), Some(16));
 }
+
+#[test]
+fn a_stride_that_halves_stays_below_where_it_started() {
+    let body = "setp.lt.s32 %p, %n, 2; @%p ret; mov.u32 %r0, %n;
+        again: shr.u32 %r1, %r0, 31; add.s32 %r1, %r0, %r1; shr.s32 %r1, %r1, 1;
+        setp.ge.s32 %p, %t, %r1; @%p bra next;
+        add.s32 %r2, %t, %r1; shl.b32 %r2, %r2, 2; mov.u32 %r3, tile; add.s32 %r2, %r2, %r3; st.shared.u32 [%r2], 0;
+        next: setp.gt.s32 %p, %r0, 3; mov.u32 %r0, %r1; @%p bra again;";
+    assert_eq!([64, 100].map(|n| Launch { body, n, ..USUAL }.least_bytes()), [256, 400].map(Some));
+}
+
+#[test]
+fn a_stride_that_starts_negative_is_not_taken_for_a_small_one() {
+    let body = "mov.u32 %r0, %n; mov.u32 %r2, 0;
+        again: shr.s32 %r0, %r0, 1; mad.wide.s32 %a, %r0, 4, %data; st.global.u32 [%a], 0;
+        add.s32 %r2, %r2, 1; setp.lt.s32 %p, %r2, 4; @%p bra again;";
+    assert_eq!([64, -64_i32 as u32].map(|n| Launch { body, n, ..USUAL }.least_bytes()), [Some(132), None]);
+}
+
+#[test]
+fn a_loop_over_a_blocks_warps_is_unrolled() {
+    let body = "mov.u32 %r0, %ntid.x; setp.lt.u32 %p, %r0, 64; @%p ret;
+        shr.u32 %r0, %r0, 5; max.u32 %r0, %r0, 2; add.s32 %r1, %r0, -1; add.s32 %r2, %r0, -2; and.b32 %r1, %r1, 3;
+        setp.lt.u32 %p, %r2, 3; @%p ret; sub.s32 %r1, %r0, %r1; mov.u32 %r3, tile;
+        again: st.shared.u32 [%r3+16], 0; add.s32 %r3, %r3, 16; add.s32 %r1, %r1, -4;
+        setp.ne.s32 %p, %r1, 1; @%p bra again;";
+    assert_eq!(Launch { body, threads: [320, 1], ..USUAL }.least_bytes(), Some(36));
+}
