@@ -1,5 +1,6 @@
 """Watch a program's launches on the CPU device. `crates/cpu-device/src/observer.rs` has the protocol."""
 
+import os
 import socket
 import tempfile
 from collections.abc import Callable
@@ -47,9 +48,16 @@ class Launch:
         return self._device.read(int(self._device.readline()))
 
 
+def _keep_to_one_core() -> None:
+    """The programs that this thread starts then run their blocks in order, so a race ends the same way in every run."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {cores[os.getpid() % len(cores)]})
+
+
 def observe(start: Callable[[dict[str, str]], Run], should_run: Callable[[Launch], bool]) -> Run:
     """Call `start` with the variables that make a program show each of its launches to `should_run`."""
-    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as server, ThreadPoolExecutor() as pool:
+    pool = ThreadPoolExecutor(initializer=_keep_to_one_core)
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as server, pool:
         path = str(Path(folder) / "observer")
         server.bind(path)
         server.listen()
