@@ -127,6 +127,7 @@ pub fn prefetch_beyond(host: *const u8, size: usize) {
 }
 
 /// The most that a warp's rows span, for [`prefetch_rows`].
+#[cfg(target_arch = "x86_64")]
 pub const ROWS_BYTES: usize = 4096;
 
 /// The same if each lane walks a short row of its own. Each step asks for another eighth of what later warps will want.

@@ -162,6 +162,7 @@ impl<S: Simd> Spread<S> {
     }
 
     /// Whether every lane's address is less than a power of two above the first's.
+    #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     pub fn is_ascending_within(&self, bytes: usize) -> bool {
         is_zero(any_bits(self.offsets) & !(bytes as u32 - 1))
