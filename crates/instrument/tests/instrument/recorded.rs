@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use capsan_capability::{Capability, Permissions};
-use capsan_instrument::{Kernel, LaunchInputs, Options, Proved, Resolved, Source, Twin};
+use capsan_instrument::{Cover, Kernel, LaunchInputs, Options, Proved, Resolved, Site, Source, Twin};
 use serde_json::Value;
 
 struct Recorded {
@@ -19,16 +19,17 @@ fn folder() -> Option<PathBuf> {
     folder.map(PathBuf::from)
 }
 
-/// At least one launch, each with the twin that the runtime would load.
-fn recorded(folder: &Path) -> Vec<Recorded> {
+/// At least one launch, each with a twin. `options` gives those of a launch's twin, or none to leave the launch out.
+fn recorded(folder: &Path, options: fn(&Value) -> Option<Options>) -> Vec<Recorded> {
     let (mut launches, mut frameworks) = (Vec::new(), Vec::from_iter(folder.read_dir().unwrap().flatten()));
     frameworks.sort_by_key(|framework| framework.path());
     for framework in frameworks.iter().map(|framework| framework.path()).filter(|path| path.is_dir()) {
         let read = |name: &str| std::fs::read_to_string(framework.join(name)).unwrap();
         for line in read("launches.jsonl").lines() {
             let record: Value = serde_json::from_str(line).unwrap();
+            let Some(options) = options(&record) else { continue };
             let source = Source::new(vec![read(record["ptx"].as_str().unwrap())]).unwrap();
-            let twin = source.twin(record["kernel"].as_str().unwrap(), &Options::default()).unwrap();
+            let twin = source.twin(record["kernel"].as_str().unwrap(), &options).unwrap();
             launches.push(Recorded { twin, record });
         }
     }
@@ -77,7 +78,7 @@ impl Recorded {
 #[test]
 fn ranges_prove_the_launches_that_depend_on_no_data_but_none_with_half_its_buffers() {
     let Some(folder) = folder() else { return };
-    let mut launches = recorded(&folder);
+    let mut launches = recorded(&folder, |_| Some(Options::default()));
     for launch in &launches {
         assert!(!launch.is_proved(2), "{}", launch.record["ptx"]);
     }
@@ -86,4 +87,20 @@ fn ranges_prove_the_launches_that_depend_on_no_data_but_none_with_half_its_buffe
     assert!(launches.len() * 100 >= all * 80, "{} of {all} depend on no data", launches.len());
     let missed: Vec<_> = launches.iter().filter(|one| !one.is_proved(1)).map(|one| &one.record["ptx"]).collect();
     assert!(missed.len() * 100 <= launches.len() * 5, "of {}, these are not proved: {missed:#?}", launches.len());
+}
+
+#[test]
+fn the_triton_matmul_keeps_no_check_of_shared_memory() {
+    let Some(folder) = folder() else { return };
+    let of_matmul = |record: &Value| {
+        let dynamic_shared = record["dynamic_shared"].as_u64().map(|bytes| bytes as u32);
+        let options = Options { block: Some(triple(&record["block"])), dynamic_shared, ..Options::default() };
+        (record["kernel"] == "matmul").then_some(options)
+    };
+    for matmul in recorded(&folder, of_matmul) {
+        let is_kept = |site: &&Site| matches!(&site.cover, Cover::Checked(_, root) if root.contains("smem"));
+        let kept: Vec<_> = matmul.twin.sites.iter().filter(is_kept).map(|site| site.ptx_line).collect();
+        assert_eq!(kept, [0_u32; 0]);
+        assert!(matmul.twin.sites.iter().any(|site| site.instruction.starts_with("wgmma")));
+    }
 }
